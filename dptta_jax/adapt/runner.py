@@ -1,0 +1,68 @@
+"""Compiles a step for a mesh. A single run, a sweep, the `Adapter` and the audit all go through this."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from dptta_jax.adapt.mesh import BY_IMAGE, BY_TRIAL, REPLICATED, TRIAL_AXIS, fetch, place, round_up
+from dptta_jax.adapt.state import DATA_AXIS, Batch, Hyper, Info, Step
+from dptta_jax.trees import PyTree
+
+
+class Runner:
+    """One step for several trials, which share the frozen parameters and the images.
+
+    States and hyperparameters have a leading trial axis. `step` and `reset` consume the state that they are given.
+    """
+
+    def __init__(self, step: Step, mesh: Mesh, trials: int = 1, report: Callable[[Info], PyTree] = lambda info: info):
+        self.mesh, self.trials = mesh, trials
+
+        def step_trials(states: PyTree, params: PyTree, hypers: Hyper, batch: Batch) -> tuple[PyTree, PyTree]:
+            def one(trial: tuple[PyTree, Hyper]) -> tuple[PyTree, PyTree]:
+                state, info = step.step(trial[0], params, trial[1], batch)
+                return state, report(info)
+
+            # In turn, not with vmap: activations do not grow with the trials, and a `cond` still skips work.
+            return jax.lax.map(one, (states, hypers))
+
+        def reset_trials(states: PyTree, which: jax.Array) -> PyTree:
+            return jax.vmap(lambda state, flag: optax.tree.where(flag, step.reset(state), state))(states, which)
+
+        by_trial = NamedSharding(mesh, BY_TRIAL)
+        sharded = jax.shard_map(
+            step_trials,
+            mesh=mesh,
+            in_specs=(BY_TRIAL, REPLICATED, BY_TRIAL, BY_IMAGE),
+            out_specs=(BY_TRIAL, PartitionSpec(TRIAL_AXIS, DATA_AXIS)),
+            check_vma=False,  # with the check on, jax.grad sums different images' gradients across devices
+        )
+        outputs = (by_trial, NamedSharding(mesh, PartitionSpec(TRIAL_AXIS, DATA_AXIS)))
+        self.step = jax.jit(sharded, donate_argnums=0, out_shardings=outputs)
+        self.reset = jax.jit(reset_trials, donate_argnums=0, out_shardings=by_trial)
+        self._init = jax.jit(jax.vmap(step.init), out_shardings=by_trial)
+
+    def init(self, keys: np.ndarray) -> PyTree:
+        return self._init(self.put(keys))
+
+    def put(self, per_trial: PyTree) -> PyTree:
+        """Host arrays onto the mesh. Spare rows of devices get copies of the last trial, which `get` drops."""
+        rows = np.minimum(np.arange(round_up(self.trials, self.mesh, TRIAL_AXIS)), self.trials - 1)
+        return place(jax.tree.map(lambda x: np.asarray(x)[rows], per_trial), self.mesh, BY_TRIAL)
+
+    def put_hypers(self, hypers: list[Hyper]) -> Hyper:
+        columns = zip(zip(*hypers, strict=True), (np.float32, np.float32, np.float32, np.uint32), strict=True)
+        return self.put(Hyper(*(np.array(column, dtype) for column, dtype in columns)))
+
+    def get(self, per_trial: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: x[: self.trials], fetch(per_trial))
+
+
+def put_batch(images: np.ndarray, real: np.ndarray, mesh: Mesh) -> Batch:
+    """Starts a batch on its way to the devices, padded to a multiple of their count."""
+    if padding := round_up(len(real), mesh, DATA_AXIS) - len(real):
+        images, real = (np.concatenate([x, np.zeros((padding, *x.shape[1:]), x.dtype)]) for x in (images, real))
+    return place(Batch(images, real), mesh, BY_IMAGE)

@@ -1,0 +1,55 @@
+"""Multi-head self-attention, fused where the backend has a kernel for it."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from dptta_jax.models.layers import Linear, precision_for
+
+
+def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    """Attention over [batch, tokens, heads, features], with a float32 softmax."""
+    precision = precision_for(query.dtype)
+    query = query * query.shape[-1] ** -0.5
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, precision=precision, preferred_element_type=jnp.float32)
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(value.dtype), value, precision=precision)
+
+
+attend_fused = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+
+
+@functools.cache
+def fused_attention_works(tokens: int, heads: int, features: int, dtype: str) -> bool:
+    """Whether cuDNN's kernel gives the right per-image gradients here. Support varies with card, version and shape."""
+    if jax.default_backend() != "gpu" or dtype != "bfloat16":
+        return False
+    with jax.ensure_compile_time_eval():
+        x = jax.random.normal(jax.random.key(0), (2, 1, tokens, heads, features), dtype)
+
+        def gradients(kernel: Any) -> jax.Array:
+            return jax.jit(jax.vmap(jax.grad(lambda x: kernel(x, x, x).astype(jnp.float32).sum())))(x)
+
+        try:
+            return bool(jnp.allclose(gradients(attend_fused), gradients(attend), rtol=0.1, atol=0.1))
+        except (NotImplementedError, RuntimeError, ValueError, TypeError):
+            return False
+
+
+class Attention(nn.Module):
+    heads: int
+    qkv_bias: bool
+    dtype: Any
+
+    @nn.compact
+    def __call__(self, x: jax.Array, queries: int) -> jax.Array:
+        """The outputs of the first `queries` tokens, each attending to all tokens."""
+        batch, tokens, width = x.shape
+        qkv = Linear(3 * width, self.dtype, self.qkv_bias, name="qkv")(x)
+        query, key, value = (part.reshape(batch, tokens, self.heads, -1) for part in jnp.split(qkv, 3, axis=-1))
+        shape = (tokens, self.heads, width // self.heads)
+        fused = queries == tokens and fused_attention_works(*shape, jnp.dtype(self.dtype).name)
+        mixed = (attend_fused if fused else attend)(query[:, :queries], key, value)
+        return Linear(width, self.dtype, name="proj")(mixed.reshape(batch, queries, width))

@@ -1,0 +1,84 @@
+"""Per-example clipping: the bound on what one example can do to a sum."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+PyTree = Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ClippedSum:
+    """A sum of clipped gradients, not yet noised, and so as sensitive as the data. Sums add with `+`.
+
+    Attributes:
+        total: the sum, shaped like the parameters.
+        slots: how many examples it spans, masked ones included.
+        clip_norm: the largest norm that any of them was allowed.
+    """
+
+    total: PyTree = dataclasses.field(repr=False)
+    slots: jax.Array
+    clip_norm: jax.Array
+
+    @classmethod
+    def zeros_like(cls, params: PyTree) -> "ClippedSum":
+        """The empty sum, to start a `scan` from."""
+        total = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.float32), params)
+        return cls(total, jnp.float32(0), jnp.float32(0))
+
+    def __add__(self, other: "ClippedSum") -> "ClippedSum":
+        total = jax.tree.map(jnp.add, self.total, other.total)
+        return ClippedSum(total, self.slots + other.slots, jnp.maximum(self.clip_norm, other.clip_norm))
+
+
+def clipped_sum(per_example_grads: PyTree, clip_norm: ArrayLike, mask: ArrayLike | None = None) -> ClippedSum:
+    """Clips each example's gradient to `clip_norm`, over all leaves together, and sums them in float32.
+
+    An example that is masked, or has any non-finite value, adds exactly zero and still counts as a slot. Use this to
+    accumulate microbatches for one draw of noise: the transforms take the result in place of per-example gradients.
+
+    >>> first, second = jnp.array([[3.0, 4.0]]), jnp.array([[0.0, 0.5], [jnp.nan, 1e6]])
+    >>> both = clipped_sum(first, 1.0) + clipped_sum(second, 1.0)
+    >>> [round(float(value), 3) for value in both.total], int(both.slots)
+    ([0.6, 1.3], 3)
+    """
+    slots = _batch_length(per_example_grads)
+    real = jnp.ones(slots, bool) if mask is None else jnp.asarray(mask).astype(bool)
+    if real.shape != (slots,):
+        raise ValueError(f"mask has shape {real.shape}, but there are {slots} examples. Give one flag for each.")
+    clip_norm = jnp.asarray(clip_norm, jnp.float32)
+    clipped = jax.vmap(clip, in_axes=(0, None, 0))(per_example_grads, clip_norm, real)
+    return ClippedSum(jax.tree.map(lambda leaf: leaf.sum(0), clipped), jnp.float32(slots), clip_norm)
+
+
+def clip(grads: PyTree, clip_norm: ArrayLike, real: ArrayLike = True) -> PyTree:
+    """One gradient, in float32, scaled down to norm `clip_norm` at most; zero if it is not real or not finite."""
+    grads = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), grads)
+    leaves = jax.tree.leaves(grads)
+    usable = functools.reduce(jnp.logical_and, (jnp.isfinite(leaf).all() for leaf in leaves), jnp.asarray(real))
+    # Squares of huge values overflow. A power of two brings them into range without rounding.
+    largest = functools.reduce(jnp.maximum, (jnp.abs(leaf).max(initial=0) for leaf in leaves))
+    shrink = jnp.where(largest > 2.0**40, 2.0**-80, 1.0).astype(jnp.float32)
+    norm = jnp.sqrt(sum(jnp.square(leaf * shrink).sum() for leaf in leaves))
+
+    def clip_leaf(leaf: jax.Array) -> jax.Array:
+        clipped = jnp.where(norm <= shrink * clip_norm, leaf, leaf * shrink * (clip_norm / norm))
+        return jnp.where(usable, clipped, 0)  # not a product with the flag: 0 · NaN is NaN
+
+    return jax.tree.map(clip_leaf, grads)
+
+
+def _batch_length(per_example_grads: PyTree) -> int:
+    lengths = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(per_example_grads)}
+    if len(lengths) != 1 or lengths & {(), (0,)}:
+        raise ValueError(
+            "Every gradient leaf needs the same leading axis, with one entry for each example. "
+            "Compute them with jax.vmap(jax.grad(loss), in_axes=(None, 0))."
+        )
+    return lengths.pop()[0]
