@@ -1,0 +1,41 @@
+"""Private and stable test-time adaptation in JAX.
+
+The names below are the public interface. Those that need models or data load on first use, so that the optax
+transforms come without Flax, TFDS or Orbax.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dptta_jax.errors import UserError
+from dptta_jax.methods.records import Method, Objective, Selection
+from dptta_jax.privacy.accounting import epsilon_for, noise_multiplier_for
+from dptta_jax.privacy.clipping import ClippedSum, clipped_sum
+from dptta_jax.privacy.transforms import clip_and_noise, clip_per_example
+
+if TYPE_CHECKING:
+    from dptta_jax.experiment.config import default_config
+    from dptta_jax.serving.adapter import Adapter
+
+__version__ = "0.1.0"
+__all__ = [
+    "Adapter",
+    "ClippedSum",
+    "Method",
+    "Objective",
+    "Selection",
+    "UserError",
+    "clip_and_noise",
+    "clip_per_example",
+    "clipped_sum",
+    "default_config",
+    "epsilon_for",
+    "noise_multiplier_for",
+]
+_ON_FIRST_USE = {"Adapter": "dptta_jax.serving.adapter", "default_config": "dptta_jax.experiment.config"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)

@@ -19,11 +19,11 @@ import numpy as np
 import optax
 from safetensors.numpy import save_file
 
+from dptta_jax.data.demo import CLASSES
 from dptta_jax.models.vit import ViTSpec
 from dptta_jax.trees import PyTree, named_leaves
 
 PACKAGE = Path(__file__).parent.parent / "dptta_jax"
-CLASSES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
 SPEC = ViTSpec(num_classes=10, patch_size=7, width=64, depth=4, heads=4, hidden=128)
 MEAN, STD = 0.5, 0.5
 TRAINING, TUNING = 54_000, 5_000

@@ -1,5 +1,6 @@
 """Compiles a step for a mesh. A single run, a sweep, the `Adapter` and the audit all go through this."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -18,13 +19,15 @@ class Runner:
     States and hyperparameters have a leading trial axis. `step` and `reset` consume the state that they are given.
     """
 
-    def __init__(self, step: Step, mesh: Mesh, trials: int = 1, report: Callable[[Info], PyTree] = lambda info: info):
+    def __init__(
+        self, step: Step, mesh: Mesh, trials: int = 1, report: Callable[[Info, Batch], PyTree] = lambda info, _: info
+    ) -> None:
         self.mesh, self.trials = mesh, trials
 
         def step_trials(states: PyTree, params: PyTree, hypers: Hyper, batch: Batch) -> tuple[PyTree, PyTree]:
             def one(trial: tuple[PyTree, Hyper]) -> tuple[PyTree, PyTree]:
                 state, info = step.step(trial[0], params, trial[1], batch)
-                return state, report(info)
+                return state, report(info, batch)
 
             # In turn, not with vmap: activations do not grow with the trials, and a `cond` still skips work.
             return jax.lax.map(one, (states, hypers))
@@ -41,7 +44,8 @@ class Runner:
             check_vma=False,  # with the check on, jax.grad sums different images' gradients across devices
         )
         outputs = (by_trial, NamedSharding(mesh, PartitionSpec(TRIAL_AXIS, DATA_AXIS)))
-        self.step = jax.jit(sharded, donate_argnums=0, out_shardings=outputs)
+        options = _cpu_options() if mesh.devices.flat[0].platform == "cpu" else None
+        self.step = jax.jit(sharded, donate_argnums=0, out_shardings=outputs, compiler_options=options)
         self.reset = jax.jit(reset_trials, donate_argnums=0, out_shardings=by_trial)
         self._init = jax.jit(jax.vmap(step.init), out_shardings=by_trial)
 
@@ -66,3 +70,14 @@ def put_batch(images: np.ndarray, real: np.ndarray, mesh: Mesh) -> Batch:
     if padding := round_up(len(real), mesh, DATA_AXIS) - len(real):
         images, real = (np.concatenate([x, np.zeros((padding, *x.shape[1:]), x.dtype)]) for x in (images, real))
     return place(Batch(images, real), mesh, BY_IMAGE)
+
+
+@functools.cache
+def _cpu_options() -> dict[str, str] | None:
+    """Gives XLA's CPU kernel library the matmuls alone: its reductions are slower than the compiler's own."""
+    options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:  # the option is experimental, and another XLA may not know it
+        return None
+    return options

@@ -1,0 +1,1 @@
+"""What the commands share: flags, process set-up, and errors without tracebacks."""

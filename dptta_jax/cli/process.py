@@ -1,0 +1,79 @@
+"""Sets a process up for a command. Global options are set here alone, and never by an import."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import jax
+from PIL import Image
+
+from dptta_jax.data.loader import core_count
+from dptta_jax.errors import UserError, first_line
+from dptta_jax.experiment import hosts
+from dptta_jax.experiment.stopping import Stopped
+
+_A_DAY = 86_400
+
+
+def set_up_process() -> None:
+    """One JAX device for each CPU core, and a compilation cache, unless the user has set either."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if "xla_cpu_collective" not in flags:
+        # By default a core that waits 40 seconds for another aborts the process, and a step may take longer.
+        for limit in ("call_terminate_timeout", "call_warn_stuck_timeout"):
+            flags += f" --xla_cpu_collective_{limit}_seconds={_A_DAY}"
+        os.environ["XLA_FLAGS"] = flags.strip()
+    if jax.config.jax_num_cpu_devices < 0 and "xla_force_host_platform_device_count" not in flags:
+        jax.config.update("jax_num_cpu_devices", core_count())
+    if jax.config.jax_compilation_cache_dir is None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dptta_jax"
+        if os.access(next(folder for folder in (cache, *cache.parents) if folder.exists()), os.W_OK):
+            jax.config.update("jax_compilation_cache_dir", str(cache))
+    Image.MAX_IMAGE_PIXELS = None  # the decoder has a limit of its own
+
+
+def join_hosts(flags: argparse.Namespace) -> None:
+    given = [flags.coordinator, flags.num_processes, flags.process_id]
+    if flags.detect_cluster:
+        jax.distributed.initialize()
+    elif any(value is not None for value in given):
+        if None in given or not 0 <= flags.process_id < flags.num_processes or ":" not in flags.coordinator:
+            raise UserError("Give --coordinator=HOST:PORT, --num_processes, and a --process_id below that count.")
+        address = flags.coordinator
+        jax.distributed.initialize(*given, cluster_detection_method="deactivate", coordinator_bind_address=address)
+
+
+def say(text: str) -> None:
+    if hosts.is_leader():
+        print(text, flush=True)
+
+
+def run_command(main: Callable[[list[str]], None]) -> NoReturn:
+    """Runs `main`, and ends in a short message, not a traceback, for anything that a user can mend."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for file names, and for ε on a narrow terminal
+    set_up_process()
+    try:
+        main(sys.argv[1:])
+    except UserError as error:
+        _fail(f"Error: {error}", 2)
+    except Stopped as stop:
+        _fail(str(stop), stop.exit_code)
+    except KeyboardInterrupt:
+        _fail("Interrupted.", 130)
+    except OSError as error:
+        _fail(f"Error: {first_line(error)}. Free some space or mend the path, then run the same command again.", 1)
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            _fail("Error: out of memory. Lower --config.microbatch, --config.batch_size or trials_per_wave.", 1)
+        raise
+    sys.exit(0)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    print(message, file=sys.stderr, flush=True)
+    sys.exit(code)

@@ -1,0 +1,48 @@
+"""CIFAR-10-C and CIFAR-100-C as they are published: one .npy for each corruption, holding five severities in turn."""
+
+from pathlib import Path
+
+import numpy as np
+
+from dptta_jax.data.catalog import CORRUPTIONS, TUNING_CORRUPTIONS, Catalog, Domain, default_corruptions
+from dptta_jax.data.classes import ClassIndex
+from dptta_jax.errors import UserError, first_line
+
+_CIFAR_10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+
+
+def corruption_arrays(root: Path) -> list[str]:
+    return [name for name in (*CORRUPTIONS, *TUNING_CORRUPTIONS) if (root / f"{name}.npy").is_file()]
+
+
+def cifar_catalog(root: Path, classes: ClassIndex) -> Catalog:
+    labels = _load(root / "labels.npy")
+    if labels.ndim != 1 or labels.dtype.kind not in "iu" or not len(labels) or labels.min() < 0 or labels.max() > 99:
+        raise UserError(f"{root / 'labels.npy'} is not a list of CIFAR class numbers. Download it again.")
+    count = 10 if labels.max() < 10 else 100
+    numbering = classes.for_data_set(_CIFAR_10 if count == 10 else [str(number) for number in range(100)])
+    if numbering is None:
+        raise UserError(f"CIFAR-{count}-C has {count} classes and the model {classes.num_classes}. Use a CIFAR model.")
+
+    def domain(name: str, severity: int) -> Domain:
+        images = _load(root / f"{name}.npy")
+        if images.dtype != np.uint8 or images.shape[3:] != (3,) or len(images) % 5 or not len(images):
+            raise UserError(f"{name}.npy is {images.dtype}{list(images.shape)}, not uint8[5·N, height, width, 3].")
+        size = len(images) // 5
+        if len(labels) not in (size, len(images)):
+            raise UserError(f"{name}.npy has {len(images)} images but labels.npy has {len(labels)}. Download both again.")
+        images, start = images[(severity - 1) * size : severity * size], (severity - 1) * size % len(labels)
+        files = [f"{index:05d}" for index in range(size)]
+        own_labels = np.array(numbering)[labels[start : start + size]]
+        return Domain(files, own_labels, lambda i: np.array(images[i]), lambda i: images[i].tobytes())
+
+    names, notes = corruption_arrays(root), list[str]()
+    default, description = default_corruptions(names, notes), f"CIFAR-{count}-C at {root}"
+    return Catalog(f"cifar{count}_c", description, default, tuple(names), domain, has_severities=True, notes=notes)
+
+
+def _load(path: Path) -> np.ndarray:
+    try:
+        return np.load(path, mmap_mode="r")
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}. Unpack the whole data set there.") from error

@@ -1,0 +1,1 @@
+"""From a config to finished runs: settings, presets, the run loop, checkpoints and results."""

@@ -1,0 +1,73 @@
+"""Config files in, checked settings out. Settings are a flat dict by dotted name, such as `data.source`."""
+
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_collections
+
+from dptta_jax.errors import UserError, first_line, suggestion
+from dptta_jax.experiment.fields import FIELDS, checked
+
+Settings = dict[str, Any]
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries the configs inside the package; a checkout has them beside it.
+BUILT_IN = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def default_config() -> ml_collections.ConfigDict:
+    """The config that a config file starts from. `python -m dptta_jax.main --help` explains its fields."""
+    return ml_collections.ConfigDict(nested(default_settings()), type_safe=False)  # `checked` does the checking
+
+
+def default_settings() -> Settings:
+    return {name: field.default for name, field in FIELDS.items()}
+
+
+def read_config(name: str) -> tuple[Settings, list[dict[str, Any]] | None]:
+    """The settings of a config file or a built-in name, and its `sweep` if it has one."""
+    path = _find(name)
+    try:
+        names = runpy.run_path(str(path))
+        config = names["get_config"]() if "get_config" in names else None
+    except Exception as error:  # it is the user's own code
+        raise UserError(f"The config {path} fails with {type(error).__name__}: {first_line(error)}") from error
+    values = config.to_dict() if isinstance(config, ml_collections.ConfigDict) else config
+    if not isinstance(values, dict):
+        raise UserError(f"{path} needs a get_config() that returns the config. Start from {BUILT_IN / 'tent.py'}.")
+    sweep = values.pop("sweep", None)
+    return updated(default_settings(), flattened(values)), [sweep] if isinstance(sweep, dict) else sweep
+
+
+def updated(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    return settings | {name: checked(name, value) for name, value in changes.items()}
+
+
+def flattened(values: Mapping[str, Any]) -> Settings:
+    flat = {}
+    for name, value in values.items():
+        flat |= {f"{name}.{key}": v for key, v in flattened(value).items()} if isinstance(value, dict) else {name: value}
+    return flat
+
+
+def nested(settings: Settings) -> dict[str, Any]:
+    groups = {group: section(settings, group) for group in ("data", "method")}
+    return {name: value for name, value in settings.items() if "." not in name} | groups
+
+
+def section(settings: Settings, group: str) -> dict[str, Any]:
+    return {name.partition(".")[2]: value for name, value in settings.items() if name.startswith(f"{group}.")}
+
+
+def _find(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_file():
+        if path.suffix != ".py":
+            raise UserError(f"The config {name} is not a Python file. Start from {BUILT_IN / 'tent.py'}.")
+        return path
+    files = {file.relative_to(BUILT_IN).with_suffix("").as_posix(): file for file in sorted(BUILT_IN.rglob("*.py"))}
+    short = name.removeprefix("configs/").removesuffix(".py")
+    if found := files.get(short) or files.get(f"sweeps/{short}"):
+        return found
+    raise UserError(f"There is no config file or built-in config {name}. {suggestion(short, files)}")

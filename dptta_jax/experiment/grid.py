@@ -1,0 +1,27 @@
+"""Expands a sweep's grids into the settings of its trials."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dptta_jax.errors import UserError
+from dptta_jax.experiment.config import Settings, flattened, updated
+
+MAX_TRIALS = 100_000
+
+
+def expand(base: Settings, grids: Sequence[Mapping[str, Any]], axes: Mapping[str, list[Any]]) -> list[Settings]:
+    """The union of `grids`, each a dict from field to values. `axes` are set in every grid, in place of its own."""
+    if not isinstance(grids, list | tuple) or not all(isinstance(grid, dict) for grid in grids):
+        raise UserError("config.sweep must be a dict from field to values, or a list of such dicts.")
+    trials = []
+    for grid in grids:
+        values = {name: list(v) if isinstance(v, list | tuple | range) else [v] for name, v in flattened(grid).items()}
+        values |= axes
+        if empty := [name for name, choices in values.items() if not choices]:
+            raise UserError(f"The sweep gives no values for {empty[0]}. Give at least one.")
+        for point in itertools.product(*values.values()):
+            trials.append(updated(base, dict(zip(values, point, strict=True))))
+            if len(trials) > MAX_TRIALS:
+                raise UserError(f"The sweep has over {MAX_TRIALS:,} trials. Use a smaller grid.")
+    return trials

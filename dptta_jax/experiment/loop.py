@@ -1,0 +1,131 @@
+"""The one run loop: a wave of trials over one stream. A single run is a wave of one."""
+
+import contextlib
+import dataclasses
+import sys
+import time
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from dptta_jax.adapt.mesh import local_slots, round_up
+from dptta_jax.adapt.private_step import PrivateState
+from dptta_jax.adapt.runner import put_batch
+from dptta_jax.adapt.state import DATA_AXIS
+from dptta_jax.data.loader import load_batches
+from dptta_jax.data.order import PADDING
+from dptta_jax.experiment import checkpoint, hosts
+from dptta_jax.experiment.checkpoint import Progress
+from dptta_jax.experiment.environment import platform_of
+from dptta_jax.experiment.plan import Trial
+from dptta_jax.experiment.stopping import Stopped, StopRequest
+from dptta_jax.experiment.waves import Cohort, Compiler
+from dptta_jax.experiment.workdir import Workdir
+from dptta_jax.trees import PyTree
+
+_STEPS_BETWEEN_FETCHES = 16  # hosts wait for the devices, and for each other, only this often
+_MOST_UNSAVED_ROWS = 2_000_000
+
+
+def run_wave(
+    wave: Sequence[Trial], compiler: Compiler, workdir: Workdir, saved: Progress | None, stop: StopRequest
+) -> tuple[Progress, list[dict[str, np.ndarray]]]:
+    """Runs to the stream's end, which it checkpoints. Returns that progress and each trial's adapted tensors."""
+    stream, settings = wave[0].stream, wave[0].settings
+    mesh, params, cohorts = compiler.prepare(wave)
+    progress = saved or Progress([trial.name for trial in wave], "")
+    states = _starting_states(cohorts, workdir, progress, platform := platform_of(mesh, settings))
+    progress = dataclasses.replace(progress, platform=platform)
+    hypers = [cohort.runner.put_hypers([trial.recipe.hyper for trial in cohort.trials]) for cohort in cohorts]
+    episodic = [np.array([trial.settings["setting"] == "episodic" for trial in cohort.trials]) for cohort in cohorts]
+    needed = local_slots(mesh, round_up(settings["batch_size"], mesh, DATA_AXIS))
+    inputs = wave[0].task.model.layout.inputs
+    batches = load_batches(stream, inputs, settings["data.preprocess"], start=progress.step, needed=needed)
+    outputs, since = _Outputs(cohorts, settings["batch_size"]), time.monotonic()
+    counts = (stream.visit != PADDING).sum(1)
+    bar = tqdm(total=stream.images, initial=int(counts[: progress.step].sum()), unit="image", **_bar_options())
+
+    with contextlib.closing(batches), bar:
+        for step, (images, real) in enumerate(batches, progress.step):
+            batch = put_batch(images, real, mesh)
+            for number, cohort in enumerate(cohorts):
+                if step and step in stream.starts and episodic[number].any():
+                    states[number] = cohort.runner.reset(states[number], cohort.runner.put(episodic[number]))
+                states[number], summary = cohort.runner.step(states[number], params, hypers[number], batch)
+                outputs.add(number, summary)
+            bar.update(int(counts[step]))
+
+            done, on_schedule = step + 1, (step + 1) % _STEPS_BETWEEN_FETCHES == 0
+            if on_schedule:
+                outputs.fetch()
+            stopping, due = 0, done == stream.steps
+            if not due and (on_schedule or jax.process_count() == 1):
+                overdue = time.monotonic() - since >= settings["checkpoint_seconds"]
+                overfull = (done - progress.step) * settings["batch_size"] * len(wave) >= _MOST_UNSAVED_ROWS
+                stopping, asked = hosts.largest(stop.signal_number, overdue or overfull)
+                due = bool(stopping or asked)
+            if due:
+                rows = outputs.take()
+                leaves = jax.tree.leaves([c.runner.get(state) for c, state in zip(cohorts, states, strict=True)])
+                seconds, chunks = progress.seconds + time.monotonic() - since, (*progress.chunks, progress.step)
+                progress = dataclasses.replace(progress, step=done, chunks=chunks, seconds=seconds)
+                hosts.from_leader(lambda: checkpoint.save(workdir, progress, leaves, rows))  # noqa: B023
+                since = time.monotonic()
+            if stopping:
+                raise Stopped(stopping)
+
+    thetas = [cohort.runner.get(state.learner.theta) for cohort, state in zip(cohorts, states, strict=True)]
+    return progress, [cohort.network.tensors(row) for cohort, rows in zip(cohorts, thetas, strict=True) for row in rows]
+
+
+def _starting_states(cohorts: Sequence[Cohort], workdir: Workdir, progress: Progress, platform: str) -> list[PyTree]:
+    # One host draws the keys, so that all add the same noise.
+    keys = hosts.from_leader(lambda: [[t.recipe.noise_key(progress.step) for t in cohort.trials] for cohort in cohorts])
+    fresh = [cohort.runner.init(np.array(key)) for cohort, key in zip(cohorts, keys, strict=True)]
+    if not progress.step:
+        return fresh
+    leaves = hosts.from_leader(lambda: checkpoint.restore(workdir, progress))
+    saved = [c.runner.put(s) for c, s in zip(cohorts, jax.tree.structure(fresh).unflatten(leaves), strict=True)]
+    if platform == progress.platform:
+        return saved
+    # Not an exact replay, so a secret key must not be used again: start a new noise epoch. A seeded run has no
+    # secret, and keeps its noise so that its result does not depend on the devices.
+    for number, (cohort, state) in enumerate(zip(cohorts, saved, strict=True)):
+        if isinstance(state, PrivateState) and cohort.trials[0].settings["noise_seed"] is None:
+            saved[number] = state._replace(noise=fresh[number].noise)
+    return saved
+
+
+class _Outputs:
+    """The predictions since the last checkpoint. They stay on the devices until they are fetched."""
+
+    def __init__(self, cohorts: Sequence[Cohort], batch_size: int) -> None:
+        self._cohorts, self._batch_size = cohorts, batch_size
+        self._on_device: list[list[jax.Array]] = [[] for _ in cohorts]
+        self._on_host: list[list[np.ndarray]] = [[] for _ in cohorts]
+
+    def add(self, cohort: int, summary: jax.Array) -> None:
+        queue = self._on_device[cohort]
+        queue.append(summary)
+        if len(queue) > 1:  # the device keeps the next step to work on, and batches cannot pile up in memory
+            queue[-2].block_until_ready()
+
+    def fetch(self, keep: int = 1) -> None:
+        """Moves all but the newest `keep` steps to the host."""
+        for cohort, queue, fetched in zip(self._cohorts, self._on_device, self._on_host, strict=True):
+            count = max(0, len(queue) - keep)
+            fetched += [summary[:, : self._batch_size] for summary in cohort.runner.get(queue[:count])]
+            del queue[:count]
+
+    def take(self) -> list[np.ndarray]:
+        """An array [steps, batch, ...] for each trial."""
+        self.fetch(keep=0)
+        rows = [row for fetched in self._on_host for row in np.stack(fetched, axis=1)]
+        self._on_host = [[] for _ in self._cohorts]
+        return rows
+
+
+def _bar_options() -> dict[str, object]:
+    return {"disable": not hosts.is_leader(), "mininterval": 0.2 if sys.stderr.isatty() else 30, "dynamic_ncols": True}

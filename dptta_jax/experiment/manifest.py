@@ -1,0 +1,39 @@
+"""`run.json`: what a workdir was started for, so that only the same job may carry on in it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dptta_jax.errors import UserError, listed
+from dptta_jax.experiment.plan import Trial
+from dptta_jax.experiment.workdir import Workdir
+
+FORMAT_VERSION = 1
+MANIFEST = "run.json"
+_OUR_NAMES = ("results.json", "predictions.csv", "model", "checkpoint", "trials", "presets.csv")
+
+
+def claim(workdir: Workdir, trials: Sequence[Trial]) -> None:
+    """Records these trials in a new workdir, or checks that a used one has the same."""
+    wanted = {trial.name: trial.identity for trial in trials}
+    if not workdir.exists(MANIFEST):
+        if foreign := [name for name in _OUR_NAMES if workdir.exists(name)]:
+            raise UserError(f"{workdir.location} already holds {listed(foreign)}, from elsewhere. Use a new workdir.")
+        workdir.write_json(MANIFEST, {"format_version": FORMAT_VERSION, "trials": wanted})
+        return
+    stored = workdir.read_json(MANIFEST, FORMAT_VERSION)["trials"]
+    changes = [] if len(stored) == len(wanted) else [f"it had {len(stored)} trials, and now {len(wanted)}"]
+    for before, now in zip(stored.values(), wanted.values(), strict=False):
+        changes = changes or [_change(key, before.get(key), now[key]) for key in now if before.get(key) != now[key]]
+    if changes or list(stored) != list(wanted):
+        raise UserError(
+            f"{workdir.location} holds another job: {'; '.join(changes[:4]) or 'one was a sweep and one a single run'}. "
+            "Undo the change to carry on, or use a new workdir."
+        )
+
+
+def _change(name: str, before: Any, now: Any) -> str:
+    if name == "weights":
+        return "the model's weights have changed"
+    if name == "data":
+        return "the data has changed (files, labels or content)"
+    return f"{name} was {before}, and is now {now}"

@@ -1,0 +1,46 @@
+"""Picks the winners of a sweep over η and C, and writes them as presets."""
+
+import dataclasses
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from dptta_jax.data.catalog import TUNING_CORRUPTIONS
+from dptta_jax.experiment.preset_table import Preset, presets_csv
+from dptta_jax.experiment.results import Results
+from dptta_jax.experiment.workdir import Workdir
+from dptta_jax.privacy.accounting import epsilon_for
+
+
+def write_winners(workdir: Workdir, results: Sequence[Results], say: Callable[[str], None]) -> None:
+    """Writes `presets.csv` if the sweep compared step sizes on one model and one set of data."""
+    setups = {json.dumps([r["weights_sha256"], r["config"]["image_size"], r["config"]["data"]]) for r in results}
+    contests = _contests(results)
+    if len(setups) > 1 or all(len(entries) == 1 for entries in contests.values()):
+        return
+    winners = [max(entries, key=lambda entry: entry[1]) for entries in contests.values()]
+    with workdir.writing("presets.csv") as path:
+        path.write_text(presets_csv(winners), encoding="utf-8")
+    say(f"The best settings are in {workdir.location}/presets.csv. Give that to a run as --config.presets.")
+    held_out = all(domain["name"] in TUNING_CORRUPTIONS for domain in results[0]["domains"])
+    if not held_out and results[0]["data"]["kind"] != "demo:tuning":
+        say("They were chosen on this data: a score on the same data flatters them, and ε does not cover the choice.")
+
+
+def _contests(results: Sequence[Results]) -> dict[Preset, list[tuple[Preset, float]]]:
+    """For each cell of a preset table, its candidates with their mean top-1 over seeds."""
+    top1 = defaultdict(list)
+    for result in results:
+        config, method = result["config"], result["config"]["method"]
+        if result["mean_top1"] is None or config["mode"] == "source" or (config["mode"] == "dp" and not config["epsilon"]):
+            continue
+        epsilon = float(f"{epsilon_for(config['noise_multiplier']):.4g}") if config["mode"] == "dp" else None
+        shared = {name: config[name] for name in ("setting", "mode", "learning_rate", "clip_norm", "noise", "batch_size")}
+        own = {"method": method["name"], "rho": method["rho"], "fisher_alpha": method["fisher_alpha"]}
+        top1[Preset(**shared, **own, epsilon=epsilon)].append(result["mean_top1"] * (result["status"] == "finished"))
+    contests = defaultdict(list)
+    for preset, values in top1.items():
+        cell = dataclasses.replace(preset, learning_rate=0.0, clip_norm=None, rho=None, fisher_alpha=None)
+        contests[cell].append((preset, statistics.mean(values)))
+    return contests
