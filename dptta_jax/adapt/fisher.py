@@ -10,6 +10,7 @@ from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.open_step import open_step
 from dptta_jax.adapt.runner import Runner, put_batch
 from dptta_jax.adapt.state import Batching, Hyper
+from dptta_jax.errors import UserError
 from dptta_jax.methods.eata import Anchor
 from dptta_jax.methods.records import Method, Objective
 from dptta_jax.trees import PyTree
@@ -28,6 +29,10 @@ def fisher_anchor(
     state, hypers = runner.init(np.zeros((1, 2), np.uint32)), runner.put_hypers([Hyper(0, 0, 0, 0)])
     total, count = np.zeros_like(network.source), 0
     for images, real in batches:
+        if not real.any():
+            continue
         state, _ = runner.step(state, params, hypers, put_batch(images, real, mesh))
         total, count = total + runner.get(state.learner.last_update)[0] ** 2, count + 1
+    if not total.any():
+        raise UserError("None of the images of method.fisher_data could be used. Give readable, clean images.")
     return Anchor(network.tensors(network.source), network.tensors(total / count))

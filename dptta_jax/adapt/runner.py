@@ -9,6 +9,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dptta_jax.adapt.mesh import BY_IMAGE, BY_TRIAL, REPLICATED, TRIAL_AXIS, fetch, place, round_up
+from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.state import DATA_AXIS, Batch, Hyper, Info, Step
 from dptta_jax.trees import PyTree
 
@@ -44,7 +45,7 @@ class Runner:
             check_vma=False,  # with the check on, jax.grad sums different images' gradients across devices
         )
         outputs = (by_trial, NamedSharding(mesh, PartitionSpec(TRIAL_AXIS, DATA_AXIS)))
-        options = _cpu_options() if mesh.devices.flat[0].platform == "cpu" else None
+        options = compiler_options(mesh.devices.flat[0].platform)
         self.step = jax.jit(sharded, donate_argnums=0, out_shardings=outputs, compiler_options=options)
         self.reset = jax.jit(reset_trials, donate_argnums=0, out_shardings=by_trial)
         self._init = jax.jit(jax.vmap(step.init), out_shardings=by_trial)
@@ -65,6 +66,17 @@ class Runner:
         return jax.tree.map(lambda x: x[: self.trials], fetch(per_trial))
 
 
+def compile_predict(network: Network, mesh: Mesh) -> Callable[[PyTree, jax.Array, jax.Array], jax.Array]:
+    """`predict(params, thetas, images)` for the first trial, with no step."""
+
+    def predict(params: PyTree, thetas: jax.Array, images: jax.Array) -> jax.Array:
+        return jax.vmap(functools.partial(network.logits, params, thetas[0]))(images)
+
+    specs = (REPLICATED, BY_TRIAL, BY_IMAGE)
+    sharded = jax.shard_map(predict, mesh=mesh, in_specs=specs, out_specs=BY_IMAGE, check_vma=False)
+    return jax.jit(sharded, compiler_options=compiler_options(mesh.devices.flat[0].platform))
+
+
 def put_batch(images: np.ndarray, real: np.ndarray, mesh: Mesh) -> Batch:
     """Starts a batch on its way to the devices, padded to a multiple of their count."""
     if padding := round_up(len(real), mesh, DATA_AXIS) - len(real):
@@ -73,8 +85,10 @@ def put_batch(images: np.ndarray, real: np.ndarray, mesh: Mesh) -> Batch:
 
 
 @functools.cache
-def _cpu_options() -> dict[str, str] | None:
+def compiler_options(platform: str) -> dict[str, str] | None:
     """Gives XLA's CPU kernel library the matmuls alone: its reductions are slower than the compiler's own."""
+    if platform != "cpu":
+        return None
     options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
     try:
         jax.jit(lambda: 0, compiler_options=options).lower().compile()

@@ -6,6 +6,7 @@ from typing import Any
 
 from dptta_jax.errors import UserError
 from dptta_jax.experiment.config import Settings, flattened, updated
+from dptta_jax.methods.registry import default_settings, find_method
 
 MAX_TRIALS = 100_000
 
@@ -24,4 +25,13 @@ def expand(base: Settings, grids: Sequence[Mapping[str, Any]], axes: Mapping[str
             trials.append(updated(base, dict(zip(values, point, strict=True))))
             if len(trials) > MAX_TRIALS:
                 raise UserError(f"The sweep has over {MAX_TRIALS:,} trials. Use a smaller grid.")
-    return trials
+    return _with_own_method_settings(trials)
+
+
+def _with_own_method_settings(trials: list[Settings]) -> list[Settings]:
+    """In a sweep over methods, a setting such as `method.rho` is for those that have it. One that none has is left
+    in place, to be refused.
+    """
+    own = {name: set(default_settings(find_method(name))) for name in {trial["method.name"] for trial in trials}}
+    some = set().union(*own.values())
+    return [trial | {f"method.{key}": None for key in some - own[trial["method.name"]] if f"method.{key}" in trial} for trial in trials]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import json
 import re
 from collections.abc import Sequence
@@ -42,8 +41,9 @@ class Trial:
     task: Task
     catalog: Catalog
     stream: Stream
-    public: Stream | None  # for EATA's Fisher
     data_hash: str
+    public: Stream | None = None  # for EATA's Fisher
+    public_hash: str = ""
 
     @property
     def settings(self) -> Settings:
@@ -53,7 +53,7 @@ class Trial:
     def identity(self) -> dict[str, Any]:
         """All that must be the same for this trial to be resumed."""
         computed = {name: value for name, value in self.settings.items() if name not in (*OPERATIONAL, "presets")}
-        return computed | {"weights": self.task.model.sha256, "data": self.data_hash}
+        return computed | {"weights": self.task.model.sha256, "data": self.data_hash + self.public_hash}
 
 
 def noise_epochs(stream: Stream, setting: str) -> list[slice]:
@@ -91,18 +91,18 @@ class _Planner:
         order = tuple(settings[name] for name in _ORDER_FIELDS)
         stream = self._once(("stream", *source_key, *order), lambda: _arrange(visits, settings))
         costs = ("costs", stream, settings["setting"], settings["noise"])
-        recipe = make_recipe(settings, *self._once(costs, lambda: _costs(stream, settings)) if settings["mode"] == "dp" else ())
+        repeats = self._once(costs, lambda: _costs(stream, settings)) if settings["mode"] == "dp" else ()
+        recipe = make_recipe(settings, *repeats)
         task.network(build_method(recipe, task.num_classes))
         data_hash = self._once(("hash", *source_key), lambda: identity.fingerprint(stream))
-        public = None
-        if recipe.settings["method.fisher_data"]:
-            key = ("public", task, *(recipe.settings[n] for n in ("method.fisher_data", "batch_size", "data.shuffle")))
-            public = self._once(key, lambda: fisher_stream(recipe.settings, task.model))
-            public_hash = self._once(("hash", public), lambda: identity.fingerprint(public))
-            data_hash = hashlib.sha256((data_hash + public_hash).encode()).hexdigest()
-            if settings["mode"] == "dp":
-                self._once(("overlap", public, stream), lambda: _check_is_public(public, stream, recipe.settings))
-        return Trial("", recipe, task, catalog, stream, public, data_hash)
+        if not recipe.settings["method.fisher_data"]:
+            return Trial("", recipe, task, catalog, stream, data_hash)
+        public_key = [recipe.settings[n] for n in ("method.fisher_data", "batch_size", "data.shuffle", "data.tfds_dir")]
+        public = self._once(("public", task, *public_key), lambda: fisher_stream(recipe.settings, task.model))
+        if settings["mode"] == "dp":
+            self._once(("overlap", public, stream), lambda: _check_is_public(public, stream, recipe.settings))
+        public_hash = self._once(("hash", public), lambda: identity.fingerprint(public))
+        return Trial("", recipe, task, catalog, stream, data_hash, public, public_hash)
 
     def _once(self, key: tuple[Any, ...], compute: Any) -> Any:
         if key not in self._cache:

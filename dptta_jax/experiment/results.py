@@ -44,6 +44,7 @@ def write_results(
         "config": nested(trial.settings),
         "hyperparameters": trial.recipe.origin,
         "data": {"kind": catalog.kind, "description": catalog.description, "generated": catalog.generated},
+        "data_sha256": trial.data_hash,
         "num_classes": trial.task.num_classes,
         "unreadable": tally.unreadable,
         "weights_sha256": model.sha256,

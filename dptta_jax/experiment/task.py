@@ -5,14 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
-from dptta_jax.adapt.fisher import fisher_anchor
 from dptta_jax.adapt.microbatch import default_microbatch
 from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.state import Batching
 from dptta_jax.data.classes import ClassIndex
-from dptta_jax.data.loader import load_batches
 from dptta_jax.data.order import Stream, arrange
 from dptta_jax.data.sources import choose_visits, open_catalog
 from dptta_jax.errors import UserError, first_line
@@ -22,7 +19,6 @@ from dptta_jax.methods.eata import Anchor
 from dptta_jax.methods.records import Method
 from dptta_jax.methods.registry import default_settings, find_method
 from dptta_jax.models.model import Model
-from dptta_jax.trees import PyTree
 
 FISHER_IMAGES = 2000
 
@@ -41,11 +37,6 @@ class Task:
         if not names:
             raise UserError("The method's `adapts` accepts none of the model's norms. Depths run from 0 to 1.")
         return Network.of(self.model.predictor(self.classes), self.model.params, names)
-
-    def anchor(self, network: Network, public: Stream, settings: Settings, params: PyTree, mesh: Mesh) -> Anchor:
-        inputs = self.model.layout.inputs
-        batches = load_batches(public, inputs, settings["data.preprocess"])
-        return fisher_anchor(network, params, batches, batching_for(settings, inputs.shape), mesh)
 
 
 def class_index(model: Model) -> ClassIndex:

@@ -8,10 +8,12 @@ from collections.abc import Callable, Hashable, Sequence
 import jax
 from jax.sharding import Mesh
 
+from dptta_jax.adapt.fisher import fisher_anchor
 from dptta_jax.adapt.mesh import REPLICATED, mesh_for, place
 from dptta_jax.adapt.modes import build_step
 from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.runner import Runner
+from dptta_jax.data.loader import load_batches
 from dptta_jax.experiment import hosts
 from dptta_jax.experiment.outputs import summarise
 from dptta_jax.experiment.plan import Trial, noise_epochs
@@ -80,7 +82,10 @@ class Compiler:
             return None
         key = (trial.public, tuple(network.shapes), trial.settings["data.preprocess"])
         if key not in self._anchors:
-            self._anchors[key] = trial.task.anchor(network, trial.public, trial.settings, self._placed[1], mesh)
+            inputs = trial.task.model.layout.inputs
+            batches = load_batches(trial.public, inputs, trial.settings["data.preprocess"])
+            batching = batching_for(trial.settings, inputs.shape)
+            self._anchors[key] = fisher_anchor(network, self._placed[1], batches, batching, mesh)
         return self._anchors[key]
 
 

@@ -1,0 +1,22 @@
+"""The paper's 70 settings, each over 5 seeds. They are the paper's own when the data is ImageNet-C.
+
+python -m dptta_jax.sweep --config=configs/sweeps/paper.py --workdir=runs/paper \
+    --config.data.source=/data/imagenet-c --config.method.fisher_data=/data/imagenet/train-sample
+
+`method.fisher_data` is for the two plain EATA settings; the other methods ignore it.
+"""
+
+from ml_collections import ConfigDict
+
+from dptta_jax import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    shared = {
+        "setting": ["continual", "episodic"],
+        "method.name": ["tent", "eata", "sar", "deyo", "deyo_come"],
+        "seed": [0, 1, 2, 3, 4],
+    }
+    config.sweep = [shared | {"mode": ["plain", "clip"]}, shared | {"mode": ["dp"], "epsilon": [1, 5, 10, 15, 20]}]
+    return config

@@ -1,0 +1,39 @@
+"""Attacks the update path with canaries, and prints the empirical lower bound on ε beside the claimed one.
+
+    python -m dptta_jax.audit --config=tent --config.noise=correlated
+
+It exits with 1 if the attack refutes the claim.
+"""
+
+import sys
+
+from dptta_jax.auditing import verdict
+from dptta_jax.auditing.attack import attack, runs_needed
+from dptta_jax.auditing.canaries import image_game, worst_case_game
+from dptta_jax.cli import flags, process
+from dptta_jax.errors import UserError
+from dptta_jax.experiment.plan import plan_trials
+from dptta_jax.experiment.summary import run_opening
+from dptta_jax.models.hub import DEMO_MODEL
+
+
+def main(words: list[str]) -> None:
+    parser = flags.config_parser("audit", __doc__, "tent")
+    parser.add_argument("--runs", type=int, help="scored runs on each stream, worst-case canaries (default: by σ)")
+    parser.add_argument("--image_runs", type=int, help="the same for real images (default: 4000 on the demo, else 0)")
+    given, rest = parser.parse_known_args(words)
+    if (given.runs is not None and given.runs < 100) or (given.image_runs and given.image_runs < 100):
+        raise UserError("An audit needs 100 runs or more. Use --image_runs=0 to leave the real images out.")
+    [trial] = plan_trials([flags.single_settings(given.config, rest)], sweep=False)
+    process.say(run_opening(trial) + "\n")
+    recipe, on_demo = trial.recipe, trial.settings["model"] == DEMO_MODEL
+    findings = {"worst case": attack(worst_case_game(recipe), recipe, given.runs or runs_needed(recipe))}
+    if image_runs := (4000 * on_demo if given.image_runs is None else given.image_runs):
+        findings["real images"] = attack(image_game(trial), recipe, image_runs)
+    claim = verdict.claimed_epsilon(recipe)
+    process.say(verdict.describe(findings, claim))
+    sys.exit(int(any(verdict.is_violation(finding, claim) for finding in findings.values())))
+
+
+if __name__ == "__main__":
+    process.run_command(main)

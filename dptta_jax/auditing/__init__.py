@@ -1,0 +1,1 @@
+"""An attack on the update path, which measures ε from below."""

@@ -1,0 +1,52 @@
+"""Scores a game's runs, and turns the scores into lower bounds on ε with jax-privacy's auditor."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dptta_jax.auditing.game import Game, player
+from dptta_jax.experiment.recipe import Recipe
+
+SIGNIFICANCE = 0.01
+
+
+class Finding(NamedTuple):
+    runs: int  # scored, on each of the two streams
+    accuracy: float  # of guessing the stream, in percent
+    lower_bound: float  # Clopper-Pearson: assumes nothing, and cannot exceed about ln(runs)
+    gdp_estimate: float  # also a lower confidence bound, if the mechanism is Gaussian
+
+
+def runs_needed(recipe: Recipe) -> int:
+    """Enough for the GDP estimate's confidence interval to cost about a tenth of μ."""
+    sigma = recipe.settings["noise_multiplier"] or 0
+    return int(np.clip(round((55 * sigma) ** 2, -3), 20_000, 200_000))
+
+
+def attack(game: Game, recipe: Recipe, runs: int) -> Finding:
+    """The attacker learns the best linear test from runs of its own. So it assumes nothing about the noise, and
+    finds noise that is too small, or correlated or replayed in a way that lets it be subtracted.
+    """
+    from jax_privacy.auditing import CanaryScoreAuditor  # slow to import
+
+    practice = max(200, runs // 2)
+    play = player(game, recipe, practice + runs)
+    first, second = (play(canary, recipe.hyper) for canary in game.canaries)
+    weights, threshold = _linear_test(first[:practice], second[:practice])
+    held_in, held_out = ((seen[practice:] * weights).sum(1) - threshold for seen in (first, second))
+    auditor, delta = CanaryScoreAuditor(held_in, held_out), recipe.settings["delta"]
+    return Finding(
+        runs,
+        50 * float((held_in > 0).mean() + (held_out <= 0).mean()),
+        float(auditor.epsilon_clopper_pearson(SIGNIFICANCE, delta)),
+        float(auditor.epsilon_from_gdp(SIGNIFICANCE, delta)),
+    )
+
+
+def _linear_test(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, float]:
+    """Fisher's discriminant, with a ridge for the directions that have no noise at all."""
+    gap = first.mean(0) - second.mean(0)
+    covariance = np.atleast_2d(np.cov(first, rowvar=False) + np.cov(second, rowvar=False))
+    ridge = 1e-10 * (np.trace(covariance) + gap @ gap) or 1.0
+    weights = np.linalg.solve(covariance + ridge * np.eye(len(gap)), gap)
+    return weights, float(weights @ (first.mean(0) + second.mean(0)) / 2)

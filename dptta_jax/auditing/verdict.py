@@ -1,0 +1,33 @@
+"""What an audit's findings say of the claim."""
+
+from dptta_jax.auditing.attack import SIGNIFICANCE, Finding
+from dptta_jax.experiment.recipe import Recipe
+from dptta_jax.experiment.summary import aligned
+from dptta_jax.privacy.accounting import epsilon_for
+
+
+def claimed_epsilon(recipe: Recipe) -> float | None:
+    """For one appearance, since that is what the games play."""
+    return epsilon_for(recipe.settings["noise_multiplier"], recipe.settings["delta"]) if recipe.privacy else None
+
+
+def is_violation(finding: Finding, claim: float | None) -> bool:
+    return claim is not None and max(finding.lower_bound, finding.gdp_estimate) > claim
+
+
+def describe(findings: dict[str, Finding], claim: float | None) -> str:
+    header = ["canaries", "runs", "guessed right", "ε lower bound", "ε GDP estimate", "ε claimed"]
+    claimed = "none" if claim is None else f"{claim:.2f}"
+    rows = [
+        [name, f"2 × {found.runs:,}", f"{found.accuracy:.1f} %", f"{found.lower_bound:.2f}", f"{found.gdp_estimate:.2f}", claimed]
+        for name, found in findings.items()
+    ]
+    if any(is_violation(finding, claim) for finding in findings.values()):
+        verdict = "VIOLATION: the attack does better than the claimed ε allows."
+    elif claim is not None:
+        verdict = "Consistent with the claim. An audit can refute a guarantee, but not prove one."
+    elif any(finding.lower_bound > 0 for finding in findings.values()):
+        verdict = "LEAK: the parameters reveal which image was there. These settings claim no guarantee."
+    else:
+        verdict = "No leak was found. These settings claim no guarantee."
+    return f"{aligned([header, *rows])}\n\nBoth bounds hold at {1 - SIGNIFICANCE:.0%} confidence. {verdict}"

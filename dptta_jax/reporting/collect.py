@@ -1,0 +1,98 @@
+"""Reads finished trials, and groups those that may be compared and those that may be averaged."""
+
+import dataclasses
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from dptta_jax.errors import UserError
+from dptta_jax.experiment import manifest
+from dptta_jax.experiment.config import flattened
+from dptta_jax.experiment.results import Results, is_finished, read_results
+from dptta_jax.experiment.workdir import Workdir
+
+_PROTOCOL = (
+    "setting", "batch_size", "dtype", "image_size", "data.severity", "data.preprocess", "data.order", "data.shuffle",
+    "data.concentration", "data.classes", "data.generate",
+)  # fmt: skip
+
+
+class Arm(NamedTuple):
+    """The runs of one arm differ only in their seeds."""
+
+    method: str  # empty for the source model
+    mode: str
+    noise: str  # empty outside dp
+    epsilon: float  # infinite without noise
+    variant: str  # what else sets it apart from another arm of the same cell
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """Runs under one protocol: the same weights, images, stream and scoring."""
+
+    arms: dict[Arm, list[Results]]
+
+    @property
+    def sample(self) -> Results:
+        return next(iter(self.arms.values()))[0]
+
+
+def read_workdirs(locations: Sequence[str]) -> tuple[list[Results], int]:
+    """The finished trials, and how many are not."""
+    results: dict[str, Results] = {}
+    unfinished = 0
+    for location in locations:
+        workdir = Workdir(location)
+        if workdir.exists(manifest.MANIFEST):
+            names = list(workdir.read_json(manifest.MANIFEST, manifest.FORMAT_VERSION)["trials"])
+        elif is_finished(workdir, ""):
+            names = [""]
+        else:
+            raise UserError(f"{location} is not the workdir of a run or a sweep. Give the folder that --workdir named.")
+        finished = [read_results(workdir, name) for name in names if is_finished(workdir, name)]
+        unfinished += len(names) - len(finished)
+        results |= {json.dumps(result): result for result in finished}  # a run that is named twice counts once
+    if not results:
+        raise UserError("No trial has finished yet. Wait for the job, or resume it.")
+    return list(results.values()), unfinished
+
+
+def comparisons(results: Sequence[Results]) -> list[Comparison]:
+    protocols = defaultdict(list)
+    for result in results:
+        config, domains = flattened(result["config"]), [(d["name"], d["images"]) for d in result["domains"]]
+        key = [result["weights_sha256"], result["data_sha256"], domains, [config[name] for name in _PROTOCOL]]
+        protocols[json.dumps(key)].append(result)
+    return [Comparison(_arms(runs)) for runs in protocols.values()]
+
+
+def mean_and_spread(values: Sequence[float]) -> tuple[float, float | None]:
+    return statistics.mean(values), statistics.stdev(values) if len(values) > 1 else None
+
+
+def _arms(runs: Sequence[Results]) -> dict[Arm, list[Results]]:
+    cells = defaultdict(list)
+    for run in runs:
+        config = run["config"]
+        method = "" if config["mode"] == "source" else config["method"]["name"]
+        noise = config["noise"] if config["mode"] == "dp" else ""
+        cells[Arm(method, config["mode"], noise, config["epsilon"] or float("inf"), "")].append(run)
+    arms = defaultdict(list)
+    for cell, members in sorted(cells.items()):
+        details = [_details(run) for run in members]
+        names = dict.fromkeys(name for detail in details for name in detail)
+        differing = [name for name in names if len({str(detail.get(name)) for detail in details}) > 1]
+        for run, detail in zip(members, details, strict=True):
+            arms[cell._replace(variant=", ".join(f"{name}={detail.get(name)}" for name in differing))].append(run)
+    return dict(arms)
+
+
+def _details(run: Results) -> dict[str, Any]:
+    config = run["config"]
+    if config["mode"] == "source":
+        return {}
+    shared = {name: config[name] for name in ("learning_rate", "clip_norm", "delta", "max_appearances")}
+    return shared | config["method"] | {"seeded_noise": config["noise_seed"] is not None}

@@ -1,0 +1,1 @@
+"""`Adapter`: adaptation inside a service."""
