@@ -1,0 +1,56 @@
+"""How a side of the benchmark runs: in its own process, taking one step each time that it is asked."""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+# The work of a step does not depend on these. They are tiny so that both sides' updates can be compared, and so that
+# the same images stay filtered from step to step.
+LEARNING_RATE, NOISE_MULTIPLIER, CLIP_NORM = 1e-7, 1e-9, 1.0
+
+
+class Case(NamedTuple):
+    folder: str  # holds the model and images.npy
+    method: str
+    mode: str
+    batch_size: int
+    dtype: str
+    microbatch: int | None = None
+    noise: str = "independent"
+    logit_scale: float = 1.0
+
+    def images(self) -> np.ndarray:
+        return np.array(np.load(f"{self.folder}/images.npy", mmap_mode="r")[: self.batch_size])
+
+
+class Side(NamedTuple):
+    step: Callable[[], int]  # returns when the device is done, with the count of kept images
+    update: Callable[[], dict[str, np.ndarray]]  # the last Δ, by tensor
+    device_peak_mb: Callable[[], float | None]
+    compile_seconds: float = 0.0
+
+
+def serve(prepare: Callable[[Case], Side]) -> None:
+    """Answers each line of standard input: `step`, or the path at which to save Δ."""
+    side = prepare(Case(**json.loads(sys.argv[1])))
+    print(json.dumps({"compile_seconds": side.compile_seconds}), flush=True)
+    for line in sys.stdin:
+        if line.strip() == "step":
+            start = time.perf_counter()
+            kept = side.step()
+            print(json.dumps({"ms": 1000 * (time.perf_counter() - start), "kept": kept}), flush=True)
+        else:
+            np.savez(line.strip(), **side.update())
+            print(json.dumps({"peak_mb": peak_memory_mb(), "device_peak_mb": side.device_peak_mb()}), flush=True)
+
+
+def peak_memory_mb() -> float:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    with open("/proc/self/status") as status:  # Linux's ru_maxrss would include the parent's
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 2**10

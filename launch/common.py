@@ -1,0 +1,43 @@
+"""What the launchers share. They need the standard library alone, so they run on a laptop or a login node."""
+
+import argparse
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+
+PREEMPTED = 143  # the exit code of a job that saved its state on SIGTERM
+
+
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--workdir", required=True, help="the job's workdir; a restart carries on from it")
+    parser.add_argument("--dry_run", action="store_true", help="print the commands, and run none")
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser, needs_job: bool = True) -> tuple[argparse.Namespace, list[str]]:
+    """The launcher's own flags, and Python's arguments for the job that follows `--`."""
+    words = sys.argv[1:]
+    cut = words.index("--") if "--" in words else len(words)
+    flags, job = parser.parse_args(words[:cut]), words[cut + 1 :]
+    if not job and not needs_job:
+        return flags, []
+    if not job or job[0] not in ("main", "sweep"):
+        sys.exit("Error: end the command with the job, such as: -- sweep --config=sweeps/epsilon")
+    if any(word.startswith("--workdir") for word in job):
+        sys.exit("Error: give --workdir to the launcher, before the --.")
+    return flags, ["-m", f"dptta_jax.{job[0]}", *job[1:], f"--workdir={flags.workdir}"]
+
+
+def run(command: Sequence[str], dry_run: bool, stdin: str | None = None, capture: bool = False) -> tuple[int, str]:
+    """The exit code, and the output if it is captured. No shell is involved."""
+    print(shlex.join(command), flush=True)
+    if dry_run:
+        print(stdin or "", end="")
+        return 0, ""
+    try:
+        done = subprocess.run(command, input=stdin, text=True, stdout=subprocess.PIPE if capture else None, check=False)
+    except FileNotFoundError:
+        sys.exit(f"Error: {command[0]} is not installed here. Install it, or use --dry_run to see the commands.")
+    return done.returncode, (done.stdout or "").strip()

@@ -1,0 +1,98 @@
+"""What the compiled step does and does not contain, for CPUs and for accelerators that are not here."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from dptta_jax.adapt.network import Network
+from dptta_jax.adapt.runner import put_batch
+from dptta_jax.methods.records import all_norms
+from dptta_jax.methods.registry import METHODS
+from dptta_jax.models.model import load_model
+from tests.helpers import TOY, TOY_PARAMS, Driver, random_images, toy_method, toy_predict
+
+
+def arguments(run, batch=8):
+    return run.state, run.params, run.hypers, put_batch(random_images(batch), np.ones(batch, bool), run.mesh)
+
+
+def on_vit(folder, method="tent", mode="dp", dtype="float32", **options):
+    model = load_model(str(folder), dtype)
+    network = Network.of(model.predictor(), model.params, model.norm_names(all_norms))
+    return Driver(METHODS[method](4), mode, network=network, params=model.params, **options)
+
+
+def compiled(run, batch=8):
+    return run.runner.step.lower(*arguments(run, batch)).compile()
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+@pytest.mark.parametrize(
+    ("method", "mode", "reductions"),
+    # `clip` needs n before it clips, and SAR outside `dp` needs the whole batch's gradient before it moves.
+    [("tent", "source", 0), ("sar", "dp", 1), ("deyo", "dp", 1), ("deyo", "plain", 1), ("deyo", "clip", 2), ("sar", "plain", 2)],
+)
+def test_lowers_for_accelerators_with_no_host_traffic_and_the_fewest_reductions(tiny_model, platform, method, mode, reductions):
+    run = on_vit(tiny_model, method, mode, "bfloat16", devices=4, noise="correlated")
+    text = jax.export.export(run.runner.step, platforms=[platform])(*arguments(run)).mlir_module()
+    assert len(re.findall(r"stablehlo\.all_reduce", text)) == reductions
+    assert not re.search(r"stablehlo\.(all_gather|all_to_all|collective_|infeed|outfeed|send|recv)|callback", text)
+    assert "tensor<8x16x16x3xui8>" in text  # the images arrive as bytes
+
+
+def test_bfloat16_is_for_the_matmuls_alone(tiny_model):
+    run = on_vit(tiny_model, dtype="bfloat16")
+    lines = run.runner.step.lower(*arguments(run)).as_text().splitlines()
+    assert any("dot_general" in line and "bf16" in line for line in lines)
+    delicate = [line for line in lines if re.search(r"stablehlo\.(exponential|rsqrt|sqrt|log|is_finite)\b", line)]
+    assert delicate and not any("bf16" in line for line in delicate)
+    low, high = run.step(random_images(8))[0], on_vit(tiny_model).step(random_images(8))[0]
+    assert low.dtype == np.float32 and 0 < np.linalg.norm(low - high) < 0.1 * np.linalg.norm(high)
+
+
+def test_the_state_is_donated():
+    run = Driver(toy_method("tent"), "dp")
+    theta = run.state.learner.theta
+    run.step(random_images(8))
+    assert theta.is_deleted()
+
+
+def test_activation_memory_is_flat_in_the_batch_size(tiny_model):
+    def temporaries(batch, microbatch):
+        run = on_vit(tiny_model, batch=batch, microbatch=microbatch, devices=1)
+        return compiled(run, batch).memory_analysis().temp_size_in_bytes
+
+    small, large, unsplit = temporaries(16, 8), temporaries(160, 8), temporaries(160, 160)
+    one_image = 16 * 16 * 3
+    assert large - small < 144 * one_image and unsplit > 4 * large
+
+
+def test_work_on_each_device_falls_in_proportion(tiny_model):
+    flops = {n: compiled(on_vit(tiny_model, batch=64, microbatch=64, devices=n), 64).cost_analysis()["flops"] for n in (1, 2, 4, 8)}
+    for devices, work in flops.items():
+        assert work == pytest.approx(flops[1] / devices, rel=0.05)
+
+
+def counted_passes(method, mode, **options):
+    """How many forward and backward passes a step really runs, and how many images it keeps."""
+    counts = {"forward": 0, "backward": 0}
+
+    def note(kind, value):
+        jax.debug.callback(lambda _: counts.update({kind: counts[kind] + 1}), value)
+        return value
+
+    counted = jax.custom_vjp(lambda x: note("forward", x))
+    counted.defvjp(lambda x: (note("forward", x), None), lambda _, grad: (note("backward", grad),))
+    network = Network.of(lambda p, x: counted(toy_predict(p, x)), TOY_PARAMS, list(TOY.shapes))
+    kept = Driver(method, mode, network=network, devices=1, microbatch=1, **options).step(random_images(8))[2]
+    jax.effects_barrier()
+    return counts["forward"], counts["backward"], kept.sum()
+
+
+def test_no_pass_is_wasted():
+    assert counted_passes(toy_method("tent"), "dp") == (8, 8, 8)
+    assert counted_passes(toy_method("sar"), "dp") == (16, 8, 8)
+    _, backward, kept = counted_passes(toy_method("deyo", plpd_threshold=0.8), "clip")
+    assert 0 < backward == kept < 8

@@ -1,0 +1,50 @@
+"""Trajectories recorded, in float64, from the paper's published code."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from dptta_jax.adapt.fisher import fisher_anchor
+from dptta_jax.adapt.mesh import mesh_for
+from dptta_jax.adapt.network import Network
+from dptta_jax.adapt.state import Batching
+from dptta_jax.methods.entropies import entropy
+from dptta_jax.methods.registry import METHODS
+from dptta_jax.models.model import load_model
+from tests.helpers import REFERENCE, Driver
+
+CASES = json.loads((REFERENCE / "cases.json").read_text())
+cached_model = functools.cache(load_model)
+
+
+def batches(folder):
+    return np.stack([Image.open(path) for path in sorted((REFERENCE / folder).iterdir())]).reshape(-1, 8, 32, 32, 3)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_follows_the_published_code(name):
+    case, expected = CASES[name], np.load(REFERENCE / f"trajectories/{name}.npz")
+    model, settings = cached_model(str(REFERENCE / case["model"])), case["method_settings"]
+    build = functools.partial(METHODS[case["method"]], model.layout.spec.num_classes)
+    adapts = build(**settings | ({"fisher_alpha": 0} if "fisher_alpha" in settings else {})).objective.adapts
+    assert sorted(model.norm_names(adapts)) == sorted(expected["names"])
+    network = Network.of(model.predictor(), model.params, expected["names"].tolist())
+    if settings.get("fisher_alpha"):
+        public = [(images, np.ones(8, bool)) for images in batches("public")]
+        settings = settings | {"anchor": fisher_anchor(network, model.params, public, Batching(8, 1), mesh_for([1], 8))}
+
+    microbatch = 1 if case["mode"] == "plain" else 2  # one at a time is the path that skips rejected images
+    driver = Driver(build(**settings), case["mode"], network=network, params=model.params, microbatch=microbatch)
+    driver.start(case["learning_rate"], case.get("clip_norm", 1.0))
+    for step, images in enumerate(batches("stream")):
+        _, logits, _ = driver.step(images)
+        np.testing.assert_array_equal(logits.argmax(-1), expected["top1"][step])
+        np.testing.assert_allclose(entropy(logits), expected["entropy"][step], atol=1e-3)
+        if step == 0:
+            first = np.load(REFERENCE / case["model"] / "first_batch.npz")
+            np.testing.assert_allclose(logits, first["logits"], atol=1e-4)
+    moved = np.linalg.norm(expected["params"][-1] - network.source)
+    assert np.linalg.norm(driver.learner.theta - expected["params"][-1]) < 2e-4 * moved

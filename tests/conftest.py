@@ -1,0 +1,46 @@
+"""Eight CPU devices, quick compilation, no network, and the small files that many tests share."""
+
+import os
+import tempfile
+
+import pytest
+
+# Set in the environment, so that the commands that tests start inherit them.
+_cache = tempfile.TemporaryDirectory()
+os.environ |= {
+    "JAX_PLATFORMS": "cpu",
+    "JAX_NUM_CPU_DEVICES": "8",
+    "JAX_COMPILATION_CACHE_DIR": _cache.name,
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
+    "XLA_FLAGS": "--xla_backend_optimization_level=0",
+    "HF_HUB_OFFLINE": "1",
+}
+
+import hypothesis  # noqa: E402
+
+from tests import helpers  # noqa: E402
+
+hypothesis.settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A one-block ViT for 16-pixel images, whose classes are ant, bee, cat and dog."""
+    return helpers.write_timm_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tree(tmp_path_factory):
+    """Shaped like ImageNet-C: two corruptions of 20 photos, at severities 1 and 2."""
+    root = tmp_path_factory.mktemp("tree")
+    for seed, folder in enumerate(["gaussian_noise/1", "gaussian_noise/2", "fog/1", "fog/2"]):
+        helpers.write_class_folders(root / folder, 20, seed)
+    return root
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_model, tree):
+    """The fields of a run of six steps, the last of each domain partial."""
+    steps = {"batch_size": 8, "learning_rate": 0.05, "clip_norm": 1.0}
+    return {"model": tiny_model, "data.source": tree, "data.severity": 2} | steps

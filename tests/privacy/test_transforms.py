@@ -1,0 +1,171 @@
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from jax.flatten_util import ravel_pytree
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from dptta_jax import ClippedSum, clip_and_noise, clip_per_example, clipped_sum
+
+PARAMS = {"a": jnp.zeros((3, 2)), "b": [jnp.zeros(()), jnp.zeros((3, 2))]}
+GRADS = optax.tree.random_like(jax.random.key(0), jax.tree.map(lambda p: jnp.zeros((8, *p.shape)), PARAMS))
+both_noises = pytest.mark.parametrize("noise", ["independent", "correlated"])
+
+
+def flat(tree):
+    return np.asarray(ravel_pytree(tree)[0])
+
+
+def once(tx, grads=GRADS, params=PARAMS, **extra):
+    return flat(tx.update(grads, tx.init(params), params, **extra)[0])
+
+
+def on_devices(function, *in_specs, **options):
+    return jax.shard_map(function, mesh=Mesh(jax.devices()[:4], "d"), in_specs=in_specs, out_specs=P(), **options)
+
+
+@pytest.mark.parametrize("tx", [clip_per_example(3.5), clip_and_noise(3.5, 0.0)])
+def test_agrees_with_optax_on_finite_gradients(tx):
+    total, clipped = optax.per_example_global_norm_clip(jax.tree.leaves(GRADS), 3.5)
+    assert 0 < clipped < 8
+    np.testing.assert_allclose(once(tx), flat(total) / 8, atol=1e-6)
+
+
+@given(arrays(np.float32, (1, 5), elements=st.floats(width=32)), st.sampled_from([1e-3, 1.0, 1e4]))
+def test_no_gradient_at_all_gets_past_the_bound(grad, clip_norm):
+    assert np.linalg.norm(np.float64(clipped_sum(grad, clip_norm).total)) <= clip_norm * (1 + 1e-6)
+
+
+def test_a_huge_gradient_keeps_its_direction():
+    np.testing.assert_allclose(clipped_sum(jnp.array([[3e37, -4e37]]), 1.0).total, [0.6, -0.8], rtol=1e-6)
+
+
+def test_masked_and_non_finite_examples_add_zero_and_keep_their_slots():
+    grads = jnp.array([[jnp.nan, 1e6, 0], [0, jnp.inf, 1], [jnp.nan, 1, 1], [1, 1, 1], [0, 0, 1]])
+    mean = once(clip_per_example(1.0), grads, jnp.zeros(3), mask=jnp.array([True, True, False, False, True]))
+    np.testing.assert_array_equal(mean, np.float32([0, 0, 0.2]))
+
+
+def test_half_precision_is_clipped_and_noised_in_float32():
+    grads = jax.random.normal(jax.random.key(0), (1, 5000), jnp.bfloat16)
+    mean = once(clip_and_noise(1.0, 0.0), grads, grads[0])
+    assert mean.dtype == np.float32 and np.linalg.norm(mean) == pytest.approx(1, abs=1e-6)
+
+
+def test_noise_has_the_stated_size_and_is_new_for_each_leaf_and_step():
+    params = {"a": jnp.zeros(40_000), "b": jnp.zeros(40_000)}
+    tx, grads = clip_and_noise(2.0, 3.0, key=1), jax.tree.map(lambda p: jnp.zeros((4, *p.shape)), params)
+    first, state = tx.update(grads, tx.init(params))
+    second, _ = tx.update(grads, state)
+    draws = np.array(jax.tree.leaves([first, second])) * 4 / 6
+    np.testing.assert_allclose(np.cov(draws), np.eye(4), atol=0.03)
+
+
+def test_each_init_draws_a_secret_key_even_under_jit_and_vmap():
+    tx = clip_and_noise(1.0, 1.0)
+    jitted = jax.jit(tx.init)
+    lanes = jax.vmap(tx.init)(jnp.zeros((2, 3))).key
+    by_sigma = jax.vmap(lambda sigma: clip_and_noise(1.0, sigma).init(PARAMS))(jnp.ones(2)).key
+    closed_over = jax.jit(lambda: tx.init(PARAMS))
+    keys = [make(PARAMS).key for make in (tx.init, tx.init, jitted, jitted)] + [closed_over().key, closed_over().key]
+    keys = np.array([*keys, *lanes, *by_sigma])
+    assert len(np.unique(keys[:, 0])) == len(np.unique(keys[:, 1])) == 10
+
+
+def test_a_given_key_is_reproducible_and_keeps_all_64_bits():
+    np.testing.assert_array_equal(once(clip_and_noise(1, 1, 7)), once(clip_and_noise(1, 1, jax.random.key(7))))
+    assert not np.array_equal(once(clip_and_noise(1, 1, 7)), once(clip_and_noise(1, 1, 7 + 2**32)))
+
+
+def test_the_state_does_not_print_its_key():
+    assert "123456" not in repr(optax.chain(clip_and_noise(1, 1, key=123456)).init(PARAMS))
+
+
+@both_noises
+def test_chains_and_takes_traced_numbers_under_jit_and_vmap(noise):
+    def update(clip_norm, sigma):
+        tx = optax.chain(clip_and_noise(clip_norm, sigma, 0, noise), optax.sgd(0.1, momentum=0.9))
+        return ravel_pytree(tx.update(GRADS, tx.init(PARAMS), PARAMS, mask=jnp.arange(8) < 5)[0])[0]
+
+    batched = jax.jit(jax.vmap(update))(jnp.array([1.0, 2.0]), jnp.array([0.5, 3.0]))
+    np.testing.assert_allclose(batched, [update(1.0, 0.5), update(2.0, 3.0)], atol=1e-6)
+
+
+@both_noises
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_under_shard_map_noise_is_added_once_after_the_sum(noise, check_vma):
+    tx = clip_and_noise(1.0, 2.0, 0, noise, axis_name="d")
+    sharded = on_devices(lambda grads, state: tx.update(grads, state)[0], P("d"), P(), check_vma=check_vma)
+    expected = once(clip_and_noise(1.0, 2.0, 0, noise))
+    np.testing.assert_allclose(flat(jax.jit(sharded)(GRADS, tx.init(PARAMS))), expected, atol=1e-6)
+
+
+def test_devices_agree_on_a_key_drawn_inside_shard_map():
+    tx = clip_and_noise(1.0, 1.0, axis_name="d")
+    keys = on_devices(lambda p: jax.lax.all_gather(tx.init(p).key, "d"), P(), check_vma=False)(jnp.zeros(3))
+    assert len(np.unique(keys, axis=0)) == 1 and keys.any()
+
+
+def test_refuses_the_two_silent_mistakes_of_shard_map():
+    def update(tx):
+        def inner(params, data, state):
+            return tx.update(jax.vmap(jax.grad(jnp.dot), (None, 0))(params, data), state)[0]
+
+        return inner
+
+    tx = clip_and_noise(1.0, 1.0, axis_name="d")
+    with pytest.raises(ValueError, match="summed them across devices"):
+        on_devices(update(tx), P(), P("d"), P())(jnp.ones(3), jnp.ones((8, 3)), tx.init(jnp.ones(3)))
+    tx = clip_and_noise(1.0, 1.0)
+    with pytest.raises(ValueError, match="same noise"):
+        on_devices(lambda grads, state: tx.update(grads, state)[0], P("d"), P())(GRADS, tx.init(PARAMS))
+
+
+@both_noises
+def test_microbatches_accumulate_for_one_draw(noise):
+    tx = optax.chain(clip_and_noise(1.0, 2.0, 0, noise), optax.sgd(1.0))
+    microbatches = jax.tree.map(lambda g: g.reshape(4, 2, *g.shape[1:]), GRADS)
+    summed, _ = jax.lax.scan(lambda s, g: (s + clipped_sum(g, 1.0), None), ClippedSum.zeros_like(PARAMS), microbatches)
+    np.testing.assert_allclose(once(tx, summed), once(tx), atol=1e-6)
+
+
+def test_a_sum_that_was_clipped_more_loosely_gets_more_noise():
+    loose = once(clip_and_noise(1.0, 2.0, 0), clipped_sum(GRADS, 5.0))
+    np.testing.assert_array_equal(loose, once(clip_and_noise(5.0, 2.0, 0)))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: clip_and_noise(0, 1), "clip_norm"),
+        (lambda: clip_and_noise(1, -1), "noise_multiplier"),
+        (lambda: clip_and_noise(1, float("nan")), "noise_multiplier"),
+        (lambda: clip_and_noise(1, 1, noise="pink"), "correlated"),
+        (lambda: once(clip_per_example(1), jnp.ones((3, 2)), jnp.ones((3, 2))), "per-example gradients"),
+        (lambda: once(clip_per_example(1), mask=jnp.ones(3, bool)), "one flag for each"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises(ValueError, match=message):
+        mistake()
+
+
+def test_the_transforms_load_no_heavy_library_and_set_no_global_option():
+    program = """
+import sys, jax
+before = dict(jax.config.values)
+import dptta_jax
+dptta_jax.clip_and_noise(1, dptta_jax.noise_multiplier_for(1), noise="correlated").init(jax.numpy.ones(2))
+assert not {"flax", "orbax", "tensorflow_datasets", "tensorflow", "torch"} & set(sys.modules)
+dptta_jax.Adapter
+assert before.items() <= jax.config.values.items()
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
