@@ -43,7 +43,10 @@ def memory(flags: argparse.Namespace, base: Case) -> Rows:
     for batch_size, count in ((64, 1000), (64, 10_000), (640, 10_000)):
         fields = [f"--config.data.source={_jpegs(base, count)}", f"--config.batch_size={batch_size}"]
         uncached = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-        yield [f"batch {batch_size}, {count:,} images", str(_command("main", "--config.model=demo", *fields, environment=uncached)[1])]
+        yield [
+            f"batch {batch_size}, {count:,} images",
+            str(_command("main", "--config.model=demo", *fields, environment=uncached)[1]),
+        ]
 
 
 def sweeps(flags: argparse.Namespace, base: Case) -> Rows:
@@ -61,7 +64,9 @@ def _command(name: str, *fields: str, environment: dict[str, str] | None = None)
     """Seconds, and peak memory in MB."""
     with tempfile.TemporaryDirectory() as workdir:
         command, start = [sys.executable, "-m", f"dptta_jax.{name}", "--config=tent", *fields], time.perf_counter()
-        subprocess.run([*command, f"--workdir={workdir}"], env=os.environ | (environment or {}), capture_output=True, check=True)
+        subprocess.run(
+            [*command, f"--workdir={workdir}"], env=os.environ | (environment or {}), capture_output=True, check=True
+        )
         timings = [json.loads(path.read_text())["timing"] for path in Path(workdir).rglob("results.json")]
         return time.perf_counter() - start, max(timing["peak_memory_mb"] for timing in timings)
 
@@ -73,7 +78,9 @@ def _jpegs(base: Case, count: int) -> str:
         folder.mkdir()
         rng = np.random.default_rng(0)
         smooth = np.asarray(Image.fromarray(rng.integers(40, 216, (16, 16, 3), np.uint8)).resize((224, 224)))
-        Image.fromarray((smooth + rng.integers(-25, 25, smooth.shape)).clip(0, 255).astype(np.uint8)).save(folder / "0.jpg", quality=85)
+        Image.fromarray((smooth + rng.integers(-25, 25, smooth.shape)).clip(0, 255).astype(np.uint8)).save(
+            folder / "0.jpg", quality=85
+        )
         for number in range(1, count):
             shutil.copyfile(folder / "0.jpg", folder / f"{number}.jpg")
     return str(folder)

@@ -1,8 +1,8 @@
 """Measures speed and memory, against timm with Opacus, and prints Markdown tables. It needs no network.
 
-    pip install '.[peer]'
-    python benchmarks/run.py                                # every part
-    python benchmarks/run.py private --dtype=bfloat16       # one part
+pip install '.[peer]'
+python benchmarks/run.py                                # every part
+python benchmarks/run.py private --dtype=bfloat16       # one part
 """
 
 import argparse
@@ -16,7 +16,15 @@ from worker import Case
 
 PARTS = {
     part.__name__: part
-    for part in (steps.private, steps.filtered, steps.overhead, commands.startup, commands.decoding, commands.memory, commands.sweeps)
+    for part in (
+        steps.private,
+        steps.filtered,
+        steps.overhead,
+        commands.startup,
+        commands.decoding,
+        commands.memory,
+        commands.sweeps,
+    )
 }
 
 

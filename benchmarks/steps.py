@@ -15,7 +15,19 @@ Rows = Iterator[list[str]]
 
 def private(flags: argparse.Namespace, base: Case) -> Rows:
     split = flags.peer_microbatch or (0 if flags.no_peer else _best_peer_microbatch(flags, base))
-    yield ["dp", "ours, ms", "MB", "compile, s", "peer, ms", "MB", "speed-up", f"peer in {split}s, ms", "MB", "speed-up", "Δ differs by"]
+    yield [
+        "dp",
+        "ours, ms",
+        "MB",
+        "compile, s",
+        "peer, ms",
+        "MB",
+        "speed-up",
+        f"peer in {split}s, ms",
+        "MB",
+        "speed-up",
+        "Δ differs by",
+    ]
     for method in flags.methods:
         case = base._replace(method=method)
         ours, *peers = _measure(flags, [case], [case, case._replace(microbatch=split)])
@@ -33,7 +45,13 @@ def filtered(flags: argparse.Namespace, base: Case) -> Rows:
             case = base._replace(method=method, mode=mode, logit_scale=scale)
             ours, *peers = _measure(flags, [case], [case])
             against = [cell for peer in peers for cell in (str(peer), f"{peer.median / ours.median:.2f} ×")]
-            yield [f"{method}, {mode}", f"{ours.kept} of {case.batch_size}", str(ours), *against, _same_update(ours, peers, case)]
+            yield [
+                f"{method}, {mode}",
+                f"{ours.kept} of {case.batch_size}",
+                str(ours),
+                *against,
+                _same_update(ours, peers, case),
+            ]
 
 
 def overhead(flags: argparse.Namespace, base: Case) -> Rows:
@@ -44,7 +62,12 @@ def overhead(flags: argparse.Namespace, base: Case) -> Rows:
     yield ["our Tent", "ms", "against plain", f"share of the matmul rate, {rate:,.0f} GFLOP/s"]
     for name, found in zip(cases, measured, strict=True):
         share = DP_TENT_GFLOP * base.batch_size / found.median * 1000 / rate
-        yield [name, str(found), f"{found.median / measured[0].median:.3f} ×", f"{share:.0%}" if "base" in flags.architecture else ""]
+        yield [
+            name,
+            str(found),
+            f"{found.median / measured[0].median:.3f} ×",
+            f"{share:.0%}" if "base" in flags.architecture else "",
+        ]
 
 
 def _measure(flags: argparse.Namespace, ours: list[Case], peers: list[Case]) -> list[Measured]:
@@ -60,7 +83,10 @@ def _best_peer_microbatch(flags: argparse.Namespace, base: Case) -> int:
     sizes = [size for size in (1, 2, 4, 8, 16, 32) if size <= batch]
     sides = [(flags.peer_python, "peer.py", base._replace(batch_size=batch, microbatch=size)) for size in sizes]
     times = [found.median for found in in_turns(sides, 1, flags.warm_ups)]
-    print("The peer's ms an image, by microbatch:", {size: round(ms / batch) for size, ms in zip(sizes, times, strict=True)})
+    print(
+        "The peer's ms an image, by microbatch:",
+        {size: round(ms / batch) for size, ms in zip(sizes, times, strict=True)},
+    )
     return sizes[int(np.argmin(times))]
 
 

@@ -50,7 +50,9 @@ def in_turns(sides: list[tuple[str, str, Case]], repeats: int, warm_ups: int) ->
             memory = _ask(worker, path)
             with np.load(path) as tensors:
                 update = np.concatenate([tensors[name].ravel() for name in sorted(tensors)])
-            results.append(Measured([step["ms"] for step in steps], steps[-1]["kept"], **first, **memory, update=update))
+            results.append(
+                Measured([step["ms"] for step in steps], steps[-1]["kept"], **first, **memory, update=update)
+            )
         return results
 
 

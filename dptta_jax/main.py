@@ -1,7 +1,7 @@
 """Adapts a classifier to a stream of images as it predicts them, and scores it.
 
-    python -m dptta_jax.main --config=sar
-    python -m dptta_jax.main --config=tent --config.data.source=/data/imagenet-c --config.epsilon=5 --workdir=runs/a
+python -m dptta_jax.main --config=sar
+python -m dptta_jax.main --config=tent --config.data.source=/data/imagenet-c --config.epsilon=5 --workdir=runs/a
 """
 
 from dptta_jax.cli import flags, process

@@ -25,7 +25,9 @@ def main(words: list[str]) -> None:
     if not grids and not dotted["grid"]:
         raise UserError(f"{given.config} has no sweep. Add an axis such as --grid.epsilon=1,10, or set config.sweep.")
     axes = {name: [value] for name, value in dotted["config"].items()}
-    axes |= {name: [part.strip() for part in value.split(",") if part.strip()] for name, value in dotted["grid"].items()}
+    axes |= {
+        name: [part.strip() for part in value.split(",") if part.strip()] for name, value in dotted["grid"].items()
+    }
     all_settings = expand(settings, grids or [{}], axes)
     process.join_hosts(given)
     trials = plan_trials(all_settings, sweep=True)

@@ -23,7 +23,9 @@ def processes(job: list[str], count: int, gpus: bool, port: int) -> list[tuple[d
     if gpus and len(cards) < count:
         sys.exit(f"Error: CUDA_VISIBLE_DEVICES has fewer than {count} GPUs. Lower --processes.")
     shared = [sys.executable, *job, f"--coordinator=127.0.0.1:{port}", f"--num_processes={count}"]
-    return [({"CUDA_VISIBLE_DEVICES": cards[n]} if gpus else cores, [*shared, f"--process_id={n}"]) for n in range(count)]
+    return [
+        ({"CUDA_VISIBLE_DEVICES": cards[n]} if gpus else cores, [*shared, f"--process_id={n}"]) for n in range(count)
+    ]
 
 
 def run_once(plan: list[tuple[dict[str, str], list[str]]], asked_to_stop: list[int]) -> int:

@@ -31,7 +31,9 @@ class Slice:
     def create(self) -> None:
         flags = self.flags
         shape = [f"--accelerator-type={flags.accelerator}", f"--runtime-version={flags.runtime}"]
-        self._must("queued-resources", "create", flags.name, f"--node-id={flags.name}", *shape, *["--spot"] * flags.spot)
+        self._must(
+            "queued-resources", "create", flags.name, f"--node-id={flags.name}", *shape, *["--spot"] * flags.spot
+        )
         while (state := self._state()) != "ACTIVE":
             if state in _GONE:
                 sys.exit(f"Error: the slice {flags.name} did not start ({state or 'not found'}). Check quota and zone.")

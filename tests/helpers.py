@@ -2,6 +2,7 @@
 
 import csv
 import json
+import socket
 import sys
 from pathlib import Path
 
@@ -80,6 +81,11 @@ def flags(fields):
 
 def command(module, workdir, fields, *more):
     return [sys.executable, "-m", f"dptta_jax.{module}", "--config=tent", f"--workdir={workdir}", *flags(fields), *more]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def run(workdir, fields, config="tent"):

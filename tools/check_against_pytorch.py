@@ -56,7 +56,9 @@ def check_preprocessing() -> None:
     rng = np.random.default_rng(0)
     for crop, squash, interpolation in ((0.9, False, "bicubic"), (0.95, False, "bicubic"), (1.0, True, "bilinear")):
         mode = "squash" if squash else "center"
-        theirs = timm.data.create_transform(224, crop_pct=crop, crop_mode=mode, interpolation=interpolation, normalize=False)
+        theirs = timm.data.create_transform(
+            224, crop_pct=crop, crop_mode=mode, interpolation=interpolation, normalize=False
+        )
         for height, width in [(224, 224), *rng.integers(30, 700, (40, 2))]:
             image = Image.fromarray(rng.integers(0, 256, (height, width, 3), np.uint8))
             ours = preprocess(image, InputSpec(224, 224, (0, 0, 0), (1, 1, 1), interpolation, crop, squash))

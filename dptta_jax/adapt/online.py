@@ -17,7 +17,14 @@ class Online:
     """It compiles two programs, each for one shape: the step, and a prediction. Not thread-safe."""
 
     def __init__(
-        self, network: Network, step: Step, batching: Batching, mesh: Mesh, params: PyTree, hyper: Hyper, key: np.ndarray
+        self,
+        network: Network,
+        step: Step,
+        batching: Batching,
+        mesh: Mesh,
+        params: PyTree,
+        hyper: Hyper,
+        key: np.ndarray,
     ) -> None:
         self.runner, self._params, self._batch_size = Runner(step, mesh), params, batching.batch_size
         self._predict = compile_predict(network, mesh)

@@ -19,7 +19,14 @@ def describe(findings: dict[str, Finding], claim: float | None) -> str:
     header = ["canaries", "runs", "guessed right", "ε lower bound", "ε GDP estimate", "ε claimed"]
     claimed = "none" if claim is None else f"{claim:.2f}"
     rows = [
-        [name, f"2 × {found.runs:,}", f"{found.accuracy:.1f} %", f"{found.lower_bound:.2f}", f"{found.gdp_estimate:.2f}", claimed]
+        [
+            name,
+            f"2 × {found.runs:,}",
+            f"{found.accuracy:.1f} %",
+            f"{found.lower_bound:.2f}",
+            f"{found.gdp_estimate:.2f}",
+            claimed,
+        ]
         for name, found in findings.items()
     ]
     if any(is_violation(finding, claim) for finding in findings.values()):

@@ -30,7 +30,9 @@ def cifar_catalog(root: Path, classes: ClassIndex) -> Catalog:
             raise UserError(f"{name}.npy is {images.dtype}{list(images.shape)}, not uint8[5·N, height, width, 3].")
         size = len(images) // 5
         if len(labels) not in (size, len(images)):
-            raise UserError(f"{name}.npy has {len(images)} images but labels.npy has {len(labels)}. Download both again.")
+            raise UserError(
+                f"{name}.npy has {len(images)} images but labels.npy has {len(labels)}. Download both again."
+            )
         images, start = images[(severity - 1) * size : severity * size], (severity - 1) * size % len(labels)
         files = [f"{index:05d}" for index in range(size)]
         own_labels = np.array(numbering)[labels[start : start + size]]

@@ -7,7 +7,6 @@ stronger ones it puts most images in one class, and minimising entropy then only
 import numpy as np
 from numpy.random import Generator
 
-
 _PIXELS = np.arange(28)
 
 

@@ -86,7 +86,11 @@ class _Reader:
             inside = folder.relative_to(self.root)
             labels = np.array([self._from_csv.get((inside / file).as_posix(), NO_LABEL) for file in files])
         return Domain(
-            files, labels, lambda i: open_image(f"{folder}/{files[i]}"), lambda i: (folder / files[i]).read_bytes(), sizes
+            files,
+            labels,
+            lambda i: open_image(f"{folder}/{files[i]}"),
+            lambda i: (folder / files[i]).read_bytes(),
+            sizes,
         )
 
     @functools.cached_property

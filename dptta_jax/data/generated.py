@@ -27,11 +27,15 @@ def generated_catalog(clean: Catalog) -> Catalog:
     if importlib.util.find_spec("imagecorruptions") is None:
         raise UserError("data.generate needs an extra. In the checkout, run: pip install '.[corruptions]'")
     if len(clean.default) != 1 or clean.has_severities:
-        raise UserError(f"data.generate needs one set of clean images, which {clean.description} is not. Leave it unset.")
+        raise UserError(
+            f"data.generate needs one set of clean images, which {clean.description} is not. Leave it unset."
+        )
     photos = clean.domain(clean.default[0], 1)
 
     def domain(name: str, severity: int) -> Domain:
-        return photos if name == CLEAN else dataclasses.replace(photos, open=lambda i: corrupt(photos, i, name, severity))
+        return (
+            photos if name == CLEAN else dataclasses.replace(photos, open=lambda i: corrupt(photos, i, name, severity))
+        )
 
     return dataclasses.replace(
         clean,

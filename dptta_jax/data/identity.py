@@ -1,6 +1,8 @@
 """Which images are the same: within a stream, between two streams, and between two runs."""
 
 import hashlib
+from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -33,14 +35,15 @@ def photo_numbers(stream: Stream) -> np.ndarray:
 
 def shared_photo(public: Stream, private: Stream) -> str | None:
     """A file of `public` that is also in `private`, or is the clean original of one there."""
-    wanted = {public.visits[v].domain.photo(i): (public.visits[v].domain, i) for v, i in _used(public)}
-    for visit, item in _used(private):
-        domain = private.visits[visit].domain
-        if found := wanted.get(photo := domain.photo(item)):
-            other, index = found
+    wanted = defaultdict(list)
+    for domain, index in _used(public):
+        wanted[domain.photo(index).rpartition("/")[2]].append((domain, index))
+    for domain, index in _used(private):
+        name = domain.photo(index).rpartition("/")[2]
+        for other, other_index in wanted.get(name, ()):
             # Unrelated folders share names such as 001.jpg, so a name is proof only for ImageNet's own.
-            if photo.startswith("ILSVRC2012_") or _stored(other, index) == _stored(domain, item) != b"":
-                return other.files[index]
+            if name.startswith("ILSVRC2012_") or _same_content(domain, index, other, other_index):
+                return other.files[other_index]
     return None
 
 
@@ -59,9 +62,16 @@ def fingerprint(stream: Stream) -> str:
     return digest.hexdigest()
 
 
-def _used(stream: Stream) -> list[tuple[int, int]]:
-    real = stream.visit != PADDING
-    return list(zip(stream.visit[real].tolist(), stream.item[real].tolist(), strict=True))
+def _used(stream: Stream) -> Iterator[tuple[Domain, int]]:
+    for visit, item in zip(stream.visit.flat, stream.item.flat, strict=True):
+        if visit != PADDING:
+            yield stream.visits[visit].domain, int(item)
+
+
+def _same_content(one: Domain, index: int, other: Domain, other_index: int) -> bool:
+    if one.sizes and other.sizes and one.sizes[index] != other.sizes[other_index]:
+        return False
+    return _stored(one, index) == _stored(other, other_index) != b""
 
 
 def _stored(domain: Domain, index: int) -> bytes:

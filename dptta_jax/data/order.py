@@ -65,7 +65,9 @@ def arrange(
         if order in ("class_sorted", "imbalanced"):
             labels = domain.labels[items]
             if (labels == NO_LABEL).any():
-                raise UserError(f"data.order={order} needs a label for every image, which {name} lacks. Set data.labels.")
+                raise UserError(
+                    f"data.order={order} needs a label for every image, which {name} lacks. Set data.labels."
+                )
             items = items[np.argsort(_time_slots(labels, order, shuffle, concentration, rng), kind="stable")]
         episodes.append(np.stack([np.full(len(items), number), items], axis=1))
     if order == "mixed":

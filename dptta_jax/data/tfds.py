@@ -62,7 +62,9 @@ def _prepared(root: Any, name: str, version: str | None) -> Any:
     found = list(folder.glob(f"{version or '*.*.*'}/dataset_info.json")) if folder.exists() else []
     found = [path.parent for path in found if re.fullmatch(r"\d+\.\d+\.\d+", path.parent.name)]
     if not found:
-        configs = sorted({p.parent.parent.name for p in folder.glob("*/*/dataset_info.json")}) if folder.exists() else []
+        configs = (
+            sorted({p.parent.parent.name for p in folder.glob("*/*/dataset_info.json")}) if folder.exists() else []
+        )
         if configs:
             raise UserError(f"tfds:{name} has configs. Name one, as tfds:{name}/CONFIG: {listed(configs)}.")
         raise UserError(
@@ -84,7 +86,9 @@ def _domain(builder: Any, split: str | None, classes: ClassIndex, notes: list[st
     info, records = builder.info, _records(builder, split)
     image_key, label_key = _feature(info, "Image", "image"), _feature(info, "ClassLabel", "label")
     if image_key is None:
-        raise UserError(f"tfds:{info.name} has no single image feature ({listed(info.features)}). Use an image data set.")
+        raise UserError(
+            f"tfds:{info.name} has no single image feature ({listed(info.features)}). Use an image data set."
+        )
     numbering = classes.for_data_set(info.features[label_key].names) if label_key else []
     if numbering is None:
         raise UserError(

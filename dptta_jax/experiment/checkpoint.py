@@ -62,8 +62,13 @@ def restore(workdir: Workdir, progress: Progress) -> list[np.ndarray]:
     try:
         with workdir.reading(f"{FOLDER}/state-{progress.step}") as path, _orbax() as checkpointer:
             leaves = checkpointer.restore(path)
+        with saved_outputs(workdir, progress) as files:  # now, and not after hours more of work
+            for file in files:
+                np.load(file).close()
     except Exception as error:  # Orbax's failures have no common base
-        raise UserError(_damaged(workdir, error)) from error
+        raise UserError(
+            f"The checkpoint in {workdir.location} is damaged ({first_line(error)}). Remove {FOLDER}/ to start again."
+        ) from error
     return [np.asarray(leaves[str(number)]) for number in range(len(leaves))]
 
 
@@ -85,15 +90,13 @@ def discard(workdir: Workdir) -> None:
     workdir.remove(FOLDER)
 
 
-def _damaged(workdir: Workdir, error: Exception) -> str:
-    return f"The checkpoint in {workdir.location} is damaged ({first_line(error)}). Remove {FOLDER}/ to start again."
-
-
 def _orbax() -> Any:
     import orbax.checkpoint as ocp  # slow to import
 
     logging.getLogger("absl").setLevel(logging.ERROR)
     # The first host alone saves, so Orbax must not wait for the others.
-    alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0} if jax.process_count() > 1 else None)
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=0, active_processes={0} if jax.process_count() > 1 else None
+    )
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
     return contextlib.closing(ocp.Checkpointer(handler, multiprocessing_options=alone))

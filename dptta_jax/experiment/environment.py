@@ -24,7 +24,12 @@ def versions() -> dict[str, str]:
 
 def devices() -> dict[str, Any]:
     first = jax.devices()[0]
-    return {"platform": first.platform, "kind": first.device_kind, "count": jax.device_count(), "hosts": jax.process_count()}
+    return {
+        "platform": first.platform,
+        "kind": first.device_kind,
+        "count": jax.device_count(),
+        "hosts": jax.process_count(),
+    }
 
 
 def platform_of(mesh: Mesh, settings: Settings) -> str:

@@ -75,7 +75,9 @@ FIELDS = {
     "data.corruptions": Field(TEXT, "all", "all, tuning (the held-out data), or a list such as fog,clean,snow."),
     "data.severity": Field(whole(1, 5), 5, "Of the corruptions."),
     "data.domains": Field(TEXT, None, "Takes your folder's subfolders as domains: all, or a list such as day,night."),
-    "data.labels": Field(TEXT, "auto", "folders, none, or a CSV of file and label. auto: folders, if they are classes."),
+    "data.labels": Field(
+        TEXT, "auto", "folders, none, or a CSV of file and label. auto: folders, if they are classes."
+    ),
     "data.classes": Field(TEXT, None, "The classes in play: all, imagenet_r, or a list. Unset: the data set's."),
     "data.clean": Field(TEXT, None, "The source of the domain `clean`, such as ImageNet's validation folder."),
     "data.generate": Field(FLAG, False, "Generates ImageNet-C's corruptions on a source of clean images."),

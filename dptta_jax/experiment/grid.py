@@ -34,4 +34,7 @@ def _with_own_method_settings(trials: list[Settings]) -> list[Settings]:
     """
     own = {name: set(default_settings(find_method(name))) for name in {trial["method.name"] for trial in trials}}
     some = set().union(*own.values())
-    return [trial | {f"method.{key}": None for key in some - own[trial["method.name"]] if f"method.{key}" in trial} for trial in trials]
+    return [
+        trial | {f"method.{key}": None for key in some - own[trial["method.name"]] if f"method.{key}" in trial}
+        for trial in trials
+    ]

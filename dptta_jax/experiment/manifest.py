@@ -10,6 +10,11 @@ from dptta_jax.experiment.workdir import Workdir
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
 _OUR_NAMES = ("results.json", "predictions.csv", "model", "checkpoint", "trials", "presets.csv")
+_HASHED = {
+    "weights": "the model's weights have changed",
+    "model_config": "the model's config has changed",
+    "data": "the data has changed (files, labels or content)",
+}
 
 
 def claim(workdir: Workdir, trials: Sequence[Trial]) -> None:
@@ -32,8 +37,4 @@ def claim(workdir: Workdir, trials: Sequence[Trial]) -> None:
 
 
 def _change(name: str, before: Any, now: Any) -> str:
-    if name == "weights":
-        return "the model's weights have changed"
-    if name == "data":
-        return "the data has changed (files, labels or content)"
-    return f"{name} was {before}, and is now {now}"
+    return _HASHED.get(name, f"{name} was {before}, and is now {now}")

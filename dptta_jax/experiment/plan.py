@@ -53,7 +53,8 @@ class Trial:
     def identity(self) -> dict[str, Any]:
         """All that must be the same for this trial to be resumed."""
         computed = {name: value for name, value in self.settings.items() if name not in (*OPERATIONAL, "presets")}
-        return computed | {"weights": self.task.model.sha256, "data": self.data_hash + self.public_hash}
+        model, data = self.task.model, self.data_hash + self.public_hash
+        return computed | {"weights": model.sha256, "model_config": model.config_sha256, "data": data}
 
 
 def noise_epochs(stream: Stream, setting: str) -> list[slice]:

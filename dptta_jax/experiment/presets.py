@@ -64,7 +64,9 @@ def _for_mode(
     preset = min(candidates, key=lambda row: abs(math.log(_sigma(row) / max(sigma, 1e-9))))
     if not math.isclose(_sigma(preset), sigma, rel_tol=0.02):
         scale = min(1.0, _sigma(preset) / max(sigma, 1e-9))
-        misfits.append(f"tuned for ε = {preset.epsilon:g}" + (", so η is lowered for the larger σ" if scale < 1 else ""))
+        misfits.append(
+            f"tuned for ε = {preset.epsilon:g}" + (", so η is lowered for the larger σ" if scale < 1 else "")
+        )
         preset = _scaled(preset, scale)
     if preset.noise != settings["noise"]:
         misfits.append("derived for correlated noise, not tuned")
@@ -80,7 +82,9 @@ def _for_correlated_noise(preset: Preset, noise_free: Sequence[Preset], steps: i
     return _scaled(preset, max(1.0, min(gain, cap)))
 
 
-def _preferring(rows: Sequence[Preset], column: str, wanted: str, other: str | None, misfits: list[str]) -> list[Preset]:
+def _preferring(
+    rows: Sequence[Preset], column: str, wanted: str, other: str | None, misfits: list[str]
+) -> list[Preset]:
     if exact := [row for row in rows if getattr(row, column) == wanted]:
         return exact
     rest = [row for row in rows if other in (None, getattr(row, column))]

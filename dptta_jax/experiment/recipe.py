@@ -72,7 +72,9 @@ def make_recipe(settings: Settings, image_cost: float = 1.0, photo_cost: float |
         origin = origin if unset == needed else f"{unset[0]} {origin}"
         settings |= {name: getattr(preset, name) for name in unset}
         if "learning_rate" in unset:  # a preset's learning rate only holds with the ρ and α that it was tuned with
-            tuned_with = {name: value for name in ("rho", "fisher_alpha") if (value := getattr(preset, name)) is not None}
+            tuned_with = {
+                name: value for name in ("rho", "fisher_alpha") if (value := getattr(preset, name)) is not None
+            }
     return Recipe(settings | _method_settings(settings, tuned_with), origin, privacy)
 
 

@@ -48,6 +48,7 @@ def write_results(
         "num_classes": trial.task.num_classes,
         "unreadable": tally.unreadable,
         "weights_sha256": model.sha256,
+        "model_config_sha256": model.config_sha256,
         "versions": environment.versions(),
         "devices": environment.devices(),
         "timing": {

@@ -14,13 +14,17 @@ from dptta_jax.privacy.accounting import composed_epsilon
 def aligned(rows: Sequence[Sequence[str]]) -> str:
     """A text table: the first column to the left, the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows)
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
+    )
 
 
 def describe_steps(recipe: Recipe) -> str:
     settings = recipe.settings
     values = {name: settings[name] for name in ("learning_rate", "clip_norm") if settings[name] is not None}
-    return ", ".join(f"{name} {value:g}" for name, value in values.items()) + f" ({recipe.origin})" if values else "none"
+    return (
+        ", ".join(f"{name} {value:g}" for name, value in values.items()) + f" ({recipe.origin})" if values else "none"
+    )
 
 
 def run_opening(trial: Trial) -> str:
@@ -66,7 +70,10 @@ def _setup(trials: Sequence[Trial]) -> list[str]:
 
 def run_closing(results: Results) -> str:
     rows = [[d["name"], f"{d['images']:,}", _percent(d["top1"]), _percent(d["top5"])] for d in results["domains"]]
-    lines = ["", aligned([["domain", "images", "top-1", "top-5"], *rows, ["mean", "", _percent(results["mean_top1"]), ""]])]
+    lines = [
+        "",
+        aligned([["domain", "images", "top-1", "top-5"], *rows, ["mean", "", _percent(results["mean_top1"]), ""]]),
+    ]
     if results["status"] == "diverged":
         lines.append("\nThe run diverged: its outputs or weights are not finite. Lower learning_rate.")
     return "\n".join([*lines, *_unreadable(results), "", _guarantee(results)])
@@ -105,7 +112,9 @@ def _guarantee(results: Results) -> str:
             f"{versions} in the adapted model, but not its own prediction or these scores: only model/ may be released."
         )
     if config["mode"] == "source":
-        return "The model was not adapted, so it holds nothing of the images; the predictions and scores are not private."
+        return (
+            "The model was not adapted, so it holds nothing of the images; the predictions and scores are not private."
+        )
     cause = "noise_seed is set" if config["noise_seed"] is not None else "there is no noise"
     return f"No privacy guarantee: {cause if config['mode'] == 'dp' else 'the mode is ' + config['mode']}."
 

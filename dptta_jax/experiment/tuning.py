@@ -33,10 +33,16 @@ def _contests(results: Sequence[Results]) -> dict[Preset, list[tuple[Preset, flo
     top1 = defaultdict(list)
     for result in results:
         config, method = result["config"], result["config"]["method"]
-        if result["mean_top1"] is None or config["mode"] == "source" or (config["mode"] == "dp" and not config["epsilon"]):
+        if (
+            result["mean_top1"] is None
+            or config["mode"] == "source"
+            or (config["mode"] == "dp" and not config["epsilon"])
+        ):
             continue
         epsilon = float(f"{epsilon_for(config['noise_multiplier']):.4g}") if config["mode"] == "dp" else None
-        shared = {name: config[name] for name in ("setting", "mode", "learning_rate", "clip_norm", "noise", "batch_size")}
+        shared = {
+            name: config[name] for name in ("setting", "mode", "learning_rate", "clip_norm", "noise", "batch_size")
+        }
         own = {"method": method["name"], "rho": method["rho"], "fisher_alpha": method["fisher_alpha"]}
         top1[Preset(**shared, **own, epsilon=epsilon)].append(result["mean_top1"] * (result["status"] == "finished"))
     contests = defaultdict(list)

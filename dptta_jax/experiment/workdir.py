@@ -50,7 +50,9 @@ class Workdir:
             content = json.loads(self._fs.cat_file(self._path(name)))
             found = content["format_version"]
         except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{self._path(name)} is damaged or is not ours. Restore it, or use a new workdir.") from error
+            raise UserError(
+                f"{self._path(name)} is damaged or is not ours. Restore it, or use a new workdir."
+            ) from error
         if found != version:
             raise UserError(f"{self._path(name)} has format version {found}, not {version}. Upgrade dptta_jax.")
         return content

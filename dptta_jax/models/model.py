@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -31,6 +32,11 @@ class Model:
     dtype: str
     weights_file: Path
     sha256: str
+
+    @property
+    def config_sha256(self) -> str:
+        """Of the architecture, the preprocessing and the label names."""
+        return hashlib.sha256(json.dumps(self.layout.files, sort_keys=True).encode()).hexdigest()
 
     def predictor(self, classes: Sequence[int] | None = None) -> Callable[[PyTree, jax.Array], jax.Array]:
         """`predict(params, images)` for pixels from 0 to 255, giving the logits of `classes` (default: all)."""
@@ -73,7 +79,9 @@ def load_layout(name: str, image_size: int | None = None) -> Layout:
             preprocessor = checkpoint_folder(name, [PREPROCESSOR]) / PREPROCESSOR
             layout = transformers_layout(config, read_json(preprocessor) if preprocessor.exists() else None, image_size)
         else:
-            raise UserError(f"{folder / CONFIG} is from neither timm nor transformers. Save the model with one of them.")
+            raise UserError(
+                f"{folder / CONFIG} is from neither timm nor transformers. Save the model with one of them."
+            )
         _check(name, layout, image_size)
     except (KeyError, TypeError, IndexError, AttributeError) as error:
         raise UserError(
@@ -90,9 +98,13 @@ def sha256_of(path: Path) -> str:
 def _check(name: str, layout: Layout, image_size: int | None) -> None:
     spec = layout.spec
     if spec.num_classes < 2:
-        raise UserError(f"The model {name} has no classification head. Use one that is fine-tuned on 2 classes or more.")
+        raise UserError(
+            f"The model {name} has no classification head. Use one that is fine-tuned on 2 classes or more."
+        )
     if layout.label_names and len(layout.label_names) != spec.num_classes:
-        raise UserError(f"{name} has {spec.num_classes} classes but {len(layout.label_names)} label names. Mend {CONFIG}.")
+        raise UserError(
+            f"{name} has {spec.num_classes} classes but {len(layout.label_names)} label names. Mend {CONFIG}."
+        )
     if len(layout.inputs.mean) not in (1, 3):
         raise UserError(f"The model {name} takes {len(layout.inputs.mean)} channels. Only 1 and 3 are supported.")
     if isinstance(spec, ViTSpec) and spec.activation not in ACTIVATIONS:

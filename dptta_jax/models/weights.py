@@ -26,7 +26,9 @@ def read_weights(path: Path, stored: Layout, wanted: Layout, dtype: Any) -> PyTr
     shapes = parameter_shapes(stored)
     try:
         with safetensors.safe_open(path, framework="np") as file:
-            _check_names(path, set(file.keys()), {key for name in named_leaves(shapes) for key in stored.stored_as(name)})
+            _check_names(
+                path, set(file.keys()), {key for name in named_leaves(shapes) for key in stored.stored_as(name)}
+            )
 
             def read(name: str, expected: jax.ShapeDtypeStruct) -> np.ndarray:
                 keys = stored.stored_as(name)
@@ -54,7 +56,9 @@ def _check_names(path: Path, found: set[str], expected: set[str]) -> None:
 def _checked(path: Path, key: str, tensor: np.ndarray, whole: tuple[int, ...], parts: int) -> np.ndarray:
     expected = (whole[0] // parts, *whole[1:])
     if tensor.shape != expected:
-        raise UserError(f"{key} in {path} has shape {tensor.shape}, but config.json implies {expected}. Mend the config.")
+        raise UserError(
+            f"{key} in {path} has shape {tensor.shape}, but config.json implies {expected}. Mend the config."
+        )
     if not jnp.issubdtype(tensor.dtype, jnp.floating) or not np.isfinite(tensor).all():
         raise UserError(f"{key} in {path} is quantised or not finite. Use a sound float32, float16 or bfloat16 model.")
     return tensor

@@ -125,4 +125,6 @@ def _check_number(name: str, value: Any, zero_allowed: bool) -> None:
         return
     is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
     if not (is_number and math.isfinite(value) and (value > 0 or (zero_allowed and value == 0))):
-        raise ValueError(f"{name} must be a finite number {'of 0 or more' if zero_allowed else 'above 0'}, not {value}.")
+        raise ValueError(
+            f"{name} must be a finite number {'of 0 or more' if zero_allowed else 'above 0'}, not {value}."
+        )

@@ -64,7 +64,8 @@ def comparisons(results: Sequence[Results]) -> list[Comparison]:
     protocols = defaultdict(list)
     for result in results:
         config, domains = flattened(result["config"]), [(d["name"], d["images"]) for d in result["domains"]]
-        key = [result["weights_sha256"], result["data_sha256"], domains, [config[name] for name in _PROTOCOL]]
+        hashes = [result[f"{part}_sha256"] for part in ("weights", "model_config", "data")]
+        key = [hashes, domains, [config[name] for name in _PROTOCOL]]
         protocols[json.dumps(key)].append(result)
     return [Comparison(_arms(runs)) for runs in protocols.values()]
 

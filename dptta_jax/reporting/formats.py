@@ -27,7 +27,9 @@ def as_markdown(table: Table) -> str:
 
 
 def as_latex(table: Table) -> str:
-    header, *rows = (" & ".join(row) + r" \\" for row in _texts(table, lambda text: text.translate(str.maketrans(_LATEX))))
+    header, *rows = (
+        " & ".join(row) + r" \\" for row in _texts(table, lambda text: text.translate(str.maketrans(_LATEX)))
+    )
     begin = rf"\begin{{tabular}}{{{'l' * len(table.labels)}{'r' * len(table.columns)}}}"
     return "\n".join([begin, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", ""])
 
@@ -35,7 +37,11 @@ def as_latex(table: Table) -> str:
 def as_html(table: Table) -> str:
     def row(cells: list[str], tag: str) -> str:
         kinds = ["name"] * len(table.labels) + ["score"] * len(table.columns)
-        return "<tr>" + "".join(f'<{tag} class="{k}">{cell}</{tag}>' for k, cell in zip(kinds, cells, strict=True)) + "</tr>"
+        return (
+            "<tr>"
+            + "".join(f'<{tag} class="{k}">{cell}</{tag}>' for k, cell in zip(kinds, cells, strict=True))
+            + "</tr>"
+        )
 
     header, *rows = _texts(table, html.escape)
     return "\n".join(['<div class="wide"><table>', row(header, "th"), *(row(r, "td") for r in rows), "</table></div>"])

@@ -71,7 +71,9 @@ def _remarks(comparison: Comparison) -> list[str]:
     if run["mean_top1"] is None:
         return [*remarks, "These images have no labels, so there is no accuracy to show."]
     most = max(map(len, arms.values()))
-    remarks.append("Top-1 in percent" + (f": mean ± standard deviation over {most} runs." if most > 1 else ", from one run each."))
+    remarks.append(
+        "Top-1 in percent" + (f": mean ± standard deviation over {most} runs." if most > 1 else ", from one run each.")
+    )
     if any(arm.variant for arm in arms):
         remarks.append("Where settings differ within a cell, the tables show each and the plots the best.")
     if any(member["config"]["noise_seed"] is not None for runs in arms.values() for member in runs):

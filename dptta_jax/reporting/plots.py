@@ -36,7 +36,9 @@ def epsilon_plot(comparison: Comparison) -> bytes:
             if name in _DASHES:
                 axes.axhline(means[0], color=_COLOURS[name], linestyle=_DASHES[name], linewidth=1.3, label=name)
             else:
-                axes.errorbar(list(curve), means, spreads, color=_COLOURS[name], marker="o", capsize=3, label=f"dp, {name}")
+                axes.errorbar(
+                    list(curve), means, spreads, color=_COLOURS[name], marker="o", capsize=3, label=f"dp, {name}"
+                )
         ticks = sorted({arm.epsilon for arm in arms if math.isfinite(arm.epsilon)})
         axes.set(xscale="log" if ticks else "linear", xlabel="ε (lower is more private)", ylabel="mean top-1 (%)")
         axes.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])

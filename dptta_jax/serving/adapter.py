@@ -199,7 +199,7 @@ class Adapter:
         else:
             subject = OwnModel.of(predict, params, about["adapted"].__contains__)
         if subject.sha256() != about["weights_sha256"]:
-            raise UserError(f"The model's weights are not those that {path} was adapted from. Give the same ones.")
+            raise UserError(f"The model's weights or config are not those that {path} began with. Give the same.")
         adapter = cls.__new__(cls)
         adapter._set_up(subject, recipe, method if isinstance(method, Method) else None, None, saved)
         return adapter

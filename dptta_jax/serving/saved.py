@@ -33,7 +33,9 @@ def read_saved(folder: str | os.PathLike[str]) -> Saved:
             metadata, arrays = file.metadata(), {name: file.get_tensor(name) for name in list(file.keys())}
         version, about = int(metadata["format_version"]), json.loads(metadata["about"])
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{folder} holds no saved Adapter ({first_line(error)}). Give the path that save had.") from error
+        raise UserError(
+            f"{folder} holds no saved Adapter ({first_line(error)}). Give the path that save had."
+        ) from error
     if version != FORMAT_VERSION:
         raise UserError(f"{folder} has format version {version}, not {FORMAT_VERSION}. Upgrade dptta_jax.")
     return Saved(about, arrays)

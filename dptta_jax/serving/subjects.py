@@ -28,7 +28,7 @@ class Checkpoint:
         return self.task.model.params
 
     def sha256(self) -> str:
-        return self.task.model.sha256
+        return self.task.model.sha256 + self.task.model.config_sha256
 
     def network(self, method: Method) -> Network:
         return self.task.network(method)
@@ -46,7 +46,9 @@ class Checkpoint:
             try:
                 prepared.append(preprocess(_checked_image(image), inputs, self.preprocessing))
             except Exception as error:  # decoders raise all sorts
-                raise UserError(f"Image {position} is refused: {first_line(error)}. None of this call was used.") from error
+                raise UserError(
+                    f"Image {position} is refused: {first_line(error)}. None of this call was used."
+                ) from error
         return np.stack(prepared) if prepared else np.zeros((0, *inputs.shape), np.uint8)
 
 

@@ -32,9 +32,18 @@ def compiled(run, batch=8):
 @pytest.mark.parametrize(
     ("method", "mode", "reductions"),
     # `clip` needs n before it clips, and SAR outside `dp` needs the whole batch's gradient before it moves.
-    [("tent", "source", 0), ("sar", "dp", 1), ("deyo", "dp", 1), ("deyo", "plain", 1), ("deyo", "clip", 2), ("sar", "plain", 2)],
+    [
+        ("tent", "source", 0),
+        ("sar", "dp", 1),
+        ("deyo", "dp", 1),
+        ("deyo", "plain", 1),
+        ("deyo", "clip", 2),
+        ("sar", "plain", 2),
+    ],
 )
-def test_lowers_for_accelerators_with_no_host_traffic_and_the_fewest_reductions(tiny_model, platform, method, mode, reductions):
+def test_lowers_for_accelerators_with_no_host_traffic_and_the_fewest_reductions(
+    tiny_model, platform, method, mode, reductions
+):
     run = on_vit(tiny_model, method, mode, "bfloat16", devices=4, noise="correlated")
     text = jax.export.export(run.runner.step, platforms=[platform])(*arguments(run)).mlir_module()
     assert len(re.findall(r"stablehlo\.all_reduce", text)) == reductions
@@ -70,7 +79,10 @@ def test_activation_memory_is_flat_in_the_batch_size(tiny_model):
 
 
 def test_work_on_each_device_falls_in_proportion(tiny_model):
-    flops = {n: compiled(on_vit(tiny_model, batch=64, microbatch=64, devices=n), 64).cost_analysis()["flops"] for n in (1, 2, 4, 8)}
+    flops = {
+        n: compiled(on_vit(tiny_model, batch=64, microbatch=64, devices=n), 64).cost_analysis()["flops"]
+        for n in (1, 2, 4, 8)
+    }
     for devices, work in flops.items():
         assert work == pytest.approx(flops[1] / devices, rel=0.05)
 

@@ -101,7 +101,9 @@ def test_rule_3_noise_is_added_once_and_never_replayed(name, noise):
     assert len(np.unique(drawn)) == drawn.size
     if name == "tent":
         for devices, microbatch in ((1, 8), (3, 2), (8, 1)):
-            np.testing.assert_allclose(noises(driver(name, noise, devices, microbatch).start(sigma=1.0)), drawn, rtol=1e-6)
+            np.testing.assert_allclose(
+                noises(driver(name, noise, devices, microbatch).start(sigma=1.0)), drawn, rtol=1e-6
+            )
 
 
 @every_method

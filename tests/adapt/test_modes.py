@@ -57,7 +57,9 @@ def test_a_users_own_loss_and_filter_get_every_mode_on_a_partial_batch(mode, mic
 @pytest.mark.parametrize("name", METHODS)
 def test_with_nothing_kept_momentum_still_moves_and_memory_stands_still(name, mode):
     method = toy_method(name, **({"fisher_alpha": 0} if name == "eata" else {}))
-    run = Driver(dataclasses.replace(method, selection=dataclasses.replace(method.selection, collapsed=lambda _: False)), mode).start(rate=1.0)
+    run = Driver(
+        dataclasses.replace(method, selection=dataclasses.replace(method.selection, collapsed=lambda _: False)), mode
+    ).start(rate=1.0)
     first, _, kept = run.step(IMAGES)
     memory = run.runner.get(run.state.memory)
     second, *_ = run.step(IMAGES, np.zeros(8, bool))

@@ -56,4 +56,7 @@ def test_eatas_redundancy_threshold_scales_with_the_classes():
     sure = 20 * jax.nn.one_hot(0, 10)
     assert selection.keep(selection.init(), sure)
     for share, kept in ((0.3, True), (0.4, False)):  # cosines of 0.39 and 0.55
-        assert selection.keep(selection.update(selection.init(), jnp.zeros(10).at[:2].set([share, 1 - share])), sure) == kept
+        assert (
+            selection.keep(selection.update(selection.init(), jnp.zeros(10).at[:2].set([share, 1 - share])), sure)
+            == kept
+        )

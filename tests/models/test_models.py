@@ -52,7 +52,9 @@ def test_an_export_changes_the_adapted_tensors_and_nothing_else(tmp_path, name):
     adapted = {"blocks.0.norm1.weight": np.full(8, 1.00001, np.float32)}
     export_model(model, adapted, {"epsilon": 1}, tmp_path / "out")
     before, after = (load_file(tmp_path / folder / "model.safetensors") for folder in ("in", "out"))
-    changed = {key for key in after if after[key].dtype != before[key].dtype or after[key].tobytes() != before[key].tobytes()}
+    changed = {
+        key for key in after if after[key].dtype != before[key].dtype or after[key].tobytes() != before[key].tobytes()
+    }
     expected = {model.layout.stored_as(name)[0] for name in [*adapted, *["pos_embed"] * bool(size)]}
     assert set(after) == set(before) and changed == expected
     again = load_model(str(tmp_path / "out"), "bfloat16")
@@ -69,12 +71,21 @@ def test_settings_come_from_the_checkpoint(tmp_path):
     layout = load_layout(str(folder))
     assert (layout.spec.eps, layout.label_names[1]) == (1e-12, "bee")
     inputs = layout.inputs
-    assert (inputs.mean, inputs.crop_fraction, inputs.interpolation, inputs.squash) == ((0.1, 0.2, 0.3), 0.8, "bicubic", False)
+    assert (inputs.mean, inputs.crop_fraction, inputs.interpolation, inputs.squash) == (
+        (0.1, 0.2, 0.3),
+        0.8,
+        "bicubic",
+        False,
+    )
 
 
 @pytest.mark.parametrize(
     ("architecture", "expected"),
-    [("vit_base_patch16_224", (768, 12, 12, 16)), ("vit_large_patch32_384", (1024, 24, 16, 32)), ("deit3_small_patch16_224", (384, 12, 6, 16))],
+    [
+        ("vit_base_patch16_224", (768, 12, 12, 16)),
+        ("vit_large_patch32_384", (1024, 24, 16, 32)),
+        ("deit3_small_patch16_224", (384, 12, 6, 16)),
+    ],
 )
 def test_sizes_follow_the_architectures_name(tmp_path, architecture, expected):
     edit_config(write_timm_model(tmp_path), architecture=architecture, model_args={})

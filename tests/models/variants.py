@@ -31,6 +31,9 @@ VARIANTS = {  # how to write it, and the size to run it at if not its own
     "resized": (_timm(), 32),
     "deit3 shrunk": (_timm(architecture="deit3_small_patch16_224", patch_size=2), 8),
     "transformers": (write_transformers_model, None),
-    "transformers tanh": (functools.partial(write_transformers_model, hidden_act="gelu_new", layer_norm_eps=0.01), None),
+    "transformers tanh": (
+        functools.partial(write_transformers_model, hidden_act="gelu_new", layer_norm_eps=0.01),
+        None,
+    ),
     "transformers resized": (write_transformers_model, 32),
 }

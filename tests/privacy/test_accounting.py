@@ -38,7 +38,9 @@ def test_extremes():
     assert epsilon_for(1e9) < 1e-6
 
 
-@pytest.mark.parametrize(("epsilon", "delta"), [(0, 1e-6), (-1, 1e-6), (math.inf, 1e-6), (math.nan, 1e-6), (1, 0), (1, 1)])
+@pytest.mark.parametrize(
+    ("epsilon", "delta"), [(0, 1e-6), (-1, 1e-6), (math.inf, 1e-6), (math.nan, 1e-6), (1, 0), (1, 1)]
+)
 def test_refuses_a_bad_budget(epsilon, delta):
     with pytest.raises(ValueError, match="must be"):
         noise_multiplier_for(epsilon, delta)

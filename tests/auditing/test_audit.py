@@ -1,0 +1,84 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dptta_jax import audit
+from dptta_jax.auditing.attack import attack
+from dptta_jax.auditing.canaries import worst_case_game
+from dptta_jax.auditing.verdict import claimed_epsilon, is_violation
+from dptta_jax.experiment.config import default_settings, updated
+from dptta_jax.experiment.recipe import make_recipe
+from dptta_jax.methods.registry import METHODS
+from dptta_jax.privacy import clipping, keys, noise, transforms
+
+
+def audited(runs, **fields):
+    recipe = make_recipe(updated(default_settings(), {"learning_rate": 0.1, "clip_norm": 0.5} | fields))
+    return attack(worst_case_game(recipe), recipe, runs), claimed_epsilon(recipe)
+
+
+@pytest.fixture(autouse=True)
+def seeded_system_keys(monkeypatch):
+    rng = np.random.default_rng(0)
+    monkeypatch.setattr(keys, "secret_key", lambda: rng.integers(2**32, size=2, dtype=np.uint32))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [*((name, "independent") for name in METHODS), ("tent", "correlated"), ("sar", "correlated")]
+)
+def test_the_claim_holds_and_the_attack_comes_close_to_it(name, kind):
+    finding, claim = audited(4000, noise=kind, **{"method.name": name})
+    assert finding.lower_bound < claim and 0.8 * claim < finding.gdp_estimate < claim
+
+
+@pytest.mark.parametrize("mode", ["plain", "clip"])
+@pytest.mark.parametrize("name", ["tent", "eata", "sar", "deyo_come"])
+def test_shows_the_leak_without_noise(name, mode):
+    finding, claim = audited(300, mode=mode, **{"method.name": name})
+    assert claim is None and finding.accuracy == 100 and finding.lower_bound > 3
+
+
+def halved_noise(patch):
+    def draw(*given):
+        drawn, state = noise.draw(*given)
+        return jax.tree.map(lambda x: x / 2, drawn), state
+
+    patch.setattr(transforms, "draw", draw)
+
+
+def replayed_each_step(patch):
+    patch.setattr(
+        transforms, "draw", lambda strategy, steps, state, like: (noise.draw(strategy, steps, state, like)[0], state)
+    )
+
+
+def replayed_each_run(patch):
+    patch.setattr(keys, "secret_key", lambda: np.uint32([1, 2]))
+
+
+def no_clipping(patch):
+    patch.setattr(clipping, "clip", lambda grads, clip_norm, real: jnp.where(real, grads, 0))
+
+
+def correlated_without_its_scale(patch):
+    patch.setattr("dptta_jax.privacy.strategies.Strategy.column_norm", lambda self, steps: 1.0)
+
+
+@pytest.mark.parametrize(
+    "plant", [halved_noise, replayed_each_step, replayed_each_run, no_clipping, correlated_without_its_scale]
+)
+def test_catches_a_planted_fault(monkeypatch, plant):
+    plant(monkeypatch)
+    kind = "correlated" if plant is correlated_without_its_scale else "independent"
+    assert is_violation(*audited(2000, epsilon=5, noise=kind))
+
+
+def test_the_command_attacks_real_images_too_and_fails_on_a_violation(monkeypatch, capsys, tiny):
+    words = ["--config=tent", "--runs=600", "--image_runs=200", *(f"--config.{k}={v}" for k, v in tiny.items())]
+    for extra, code, verdict in ((["--config.mode=clip"], 0, "LEAK"), ([], 1, "VIOLATION")):
+        replayed_each_run(monkeypatch)
+        with pytest.raises(SystemExit) as stop:
+            audit.main([*words, "--config.epsilon=1", *extra])
+        printed = capsys.readouterr().out
+        assert stop.value.code == code and verdict in printed and printed.count("100.0 %") == 2

@@ -1,0 +1,108 @@
+"""Real TFDS files under the real names and schemas, prepared from a few images in place of the download."""
+
+import io
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from dptta_jax import UserError
+from dptta_jax.data.classes import ClassIndex
+from tests import helpers
+
+LABELS = [1, 2, 4, 6, 1, 2]  # all among ImageNet-R's
+
+
+def encoded(image, kind):
+    Image.fromarray(image).save(file := io.BytesIO(), kind)
+    return io.BytesIO(file.getvalue())
+
+
+def prepare(data_dir, name, split, file_format):
+    import tensorflow_datasets as tfds
+
+    def examples(features):
+        size, kind = (224, "JPEG") if "imagenet" in name else (32, "PNG")
+        for number, image in enumerate(helpers.random_images(6, size=size)):
+            example = {"image": encoded(image, kind), "label": LABELS[number]}
+            yield number, example | ({"file_name": f"ILSVRC2012_val_{number}.JPEG"} if "file_name" in features else {})
+
+    with mock.patch("tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled", True):
+        family, _, config = name.partition("/")
+        builder = tfds.builder_cls(family)(data_dir=data_dir, config=config or None, file_format=file_format)
+        with mock.patch.object(
+            type(builder), "_split_generators", lambda self, _: {split: examples(self.info.features)}
+        ):
+            builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+
+
+@pytest.fixture(scope="module")
+def fields(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tfds")
+    for name, split, file_format in [
+        ("imagenet2012", "validation", "tfrecord"),
+        ("imagenet2012_corrupted/fog_5", "validation", "array_record"),
+        ("imagenet2012_corrupted/snow_5", "validation", "tfrecord"),
+        ("imagenet_r", "test", "array_record"),
+        ("cifar10_corrupted/elastic_5", "test", "tfrecord"),
+        ("cifar10", "test", "array_record"),
+    ]:
+        prepare(folder, name, split, file_format)
+    model = helpers.write_timm_model(folder / "model", classes=1000)
+    return {"model": model, "data.tfds_dir": folder, "batch_size": 8, "data.shuffle": False}
+
+
+def test_imagenet_corrupted_with_clean_validation_between_in_both_file_formats(tmp_path, fields):
+    data = {"data.source": "tfds:imagenet2012_corrupted", "data.clean": "tfds:imagenet2012"}
+    results = helpers.run(tmp_path, fields | data | {"data.corruptions": "snow,clean,fog"})
+    rows = helpers.rows(tmp_path)
+    assert [(row["file"], int(row["label"])) for row in rows] == 3 * [
+        (f"ILSVRC2012_val_{n}.JPEG", LABELS[n]) for n in range(6)
+    ]
+    assert results["data"]["generated"] and "not the official" in results["data"]["description"]
+    assert results["privacy"]["mu_per_photo"] == pytest.approx(3**0.5 * results["privacy"]["mu"])
+    assert "tensorflow" not in sys.modules
+
+
+def test_imagenet_r_is_masked_to_its_definition_not_to_the_labels_present(tmp_path, fields):
+    results = helpers.run(tmp_path, fields | {"data.source": "tfds:imagenet_r"})
+    predicted = {int(row["prediction"]) for row in helpers.rows(tmp_path)}
+    assert results["num_classes"] == 200 and predicted <= set(ClassIndex(1000, None).subset("imagenet_r"))
+
+
+@pytest.mark.parametrize(("name", "domain"), [("cifar10_corrupted", "elastic_transform"), ("cifar10:test", "cifar10")])
+def test_cifar(tmp_path, fields, name, domain):
+    fields = fields | {"data.source": f"tfds:{name}"}
+    with pytest.raises(UserError, match="10 classes"):
+        helpers.plan(fields)
+    fields["model"] = helpers.write_timm_model(tmp_path / "model", classes=10)
+    assert helpers.run(tmp_path / "run", fields)["domains"][0]["name"] == domain
+    found, originals = helpers.plan(fields).stream.visits[0].domain, helpers.random_images(6, size=32)
+    for index in range(6):
+        [number] = np.flatnonzero((originals == np.asarray(found.open(index))).all((1, 2, 3)))
+        assert found.labels[index] == LABELS[number]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"data.source": "tfds:food101"}, "not prepared.*\ntfds build food101"),
+        ({"data.source": "tfds:imagenet2012_corrupted", "data.severity": 3}, "snow_3 is not prepared"),
+        ({"data.source": "tfds:imagenet2012:train"}, "no split train"),
+        ({"data.source": "tfds:"}, "Write tfds:NAME"),
+        (
+            {
+                "data.source": "tfds:imagenet2012_corrupted",
+                "method.name": "eata",
+                "learning_rate": 0.1,
+                "method.fisher_data": "tfds:imagenet2012",
+            },
+            "stream's own photos",
+        ),
+    ],
+)
+def test_mistakes_are_named(fields, changes, message):
+    with pytest.raises(UserError, match=message):
+        helpers.plan(fields | changes)
