@@ -1,6 +1,6 @@
 """Runs a job on a Cloud TPU pod slice. `all` creates, installs, runs, fetches and deletes.
 
-python launch/tpu.py all --name=dptta --zone=us-west4-a --spot --workdir=gs://bucket/eps -- sweep --config=sweeps/epsilon
+python launch/tpu.py all --name=dptta --zone=us-west4-a --workdir=gs://bucket/eps -- sweep --config=sweeps/epsilon
 """
 
 import argparse

@@ -27,7 +27,7 @@ class Network:
     def tensors(self, theta: PyTree) -> dict[str, PyTree]:
         """θ as named tensors, in NumPy or JAX as it came."""
         ends = np.cumsum([int(np.prod(shape)) for shape in self.shapes.values()])
-        parts = (np.split if isinstance(theta, np.ndarray) else jnp.split)(theta, ends[:-1])
+        parts: PyTree = np.split(theta, ends[:-1]) if isinstance(theta, np.ndarray) else jnp.split(theta, ends[:-1])
         return {name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
 
     def merged(self, params: PyTree, theta: PyTree) -> PyTree:

@@ -38,7 +38,7 @@ class Learner(NamedTuple):
     theta: jax.Array
     momentum: optax.TraceState
     last_update: jax.Array  # Δ, without the penalty
-    count: jax.Array
+    steps: jax.Array
 
 
 class Info(NamedTuple):
@@ -76,7 +76,7 @@ def descend(network: Network, objective: Objective, learner: Learner, delta: jax
     if (penalty := objective.penalty) is not None:
         total += jax.grad(lambda theta: penalty(network.tensors(theta)))(learner.theta)
     direction, momentum = _momentum.update(total, learner.momentum)
-    return Learner(learner.theta - rate * direction, momentum, delta, learner.count + 1)
+    return Learner(learner.theta - rate * direction, momentum, delta, learner.steps + 1)
 
 
 def moved_uphill(theta: jax.Array, direction: jax.Array, rho: float) -> jax.Array:
@@ -86,5 +86,5 @@ def moved_uphill(theta: jax.Array, direction: jax.Array, rho: float) -> jax.Arra
 def image_keys(hyper: Hyper, learner: Learner, batch: Batch) -> jax.Array:
     """A key for each of this device's images, which depends on its place in the batch and not on the devices."""
     slots = len(batch.real) * jax.lax.axis_index(DATA_AXIS) + jnp.arange(len(batch.real))
-    key = jax.random.fold_in(jax.random.key(hyper.seed), learner.count)
+    key = jax.random.fold_in(jax.random.key(hyper.seed), learner.steps)
     return jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, slots)

@@ -20,7 +20,7 @@ class Finding(NamedTuple):
 def runs_needed(recipe: Recipe) -> int:
     """Enough for the GDP estimate's confidence interval to cost about a tenth of μ."""
     sigma = recipe.settings["noise_multiplier"] or 0
-    return int(np.clip(round((55 * sigma) ** 2, -3), 20_000, 200_000))
+    return int(np.clip(round((40 * sigma) ** 2, -3), 20_000, 200_000))
 
 
 def attack(game: Game, recipe: Recipe, runs: int) -> Finding:
@@ -34,13 +34,14 @@ def attack(game: Game, recipe: Recipe, runs: int) -> Finding:
     first, second = (play(canary, recipe.hyper) for canary in game.canaries)
     weights, threshold = _linear_test(first[:practice], second[:practice])
     held_in, held_out = ((seen[practice:] * weights).sum(1) - threshold for seen in (first, second))
-    auditor, delta = CanaryScoreAuditor(held_in, held_out), recipe.settings["delta"]
-    return Finding(
-        runs,
-        50 * float((held_in > 0).mean() + (held_out <= 0).mean()),
-        float(auditor.epsilon_clopper_pearson(SIGNIFICANCE, delta)),
-        float(auditor.epsilon_from_gdp(SIGNIFICANCE, delta)),
-    )
+    delta, guesses = recipe.settings["delta"], (1.0 * (held_in > 0), 1.0 * (held_out > 0))
+    bound = CanaryScoreAuditor(held_in, held_out).epsilon_clopper_pearson(SIGNIFICANCE, delta)
+    # The auditor's GDP estimate takes the absolute value of μ at every threshold, so it finds a large ε in the tails
+    # of scores that hold no signal. So it gets the one threshold learnt above, and only if that beats chance.
+    at_threshold = CanaryScoreAuditor(*guesses)
+    beats_chance = at_threshold.epsilon_clopper_pearson(SIGNIFICANCE, delta) > 0
+    estimate = at_threshold.epsilon_from_gdp(SIGNIFICANCE, delta) if beats_chance else 0.0
+    return Finding(runs, 50 * float(guesses[0].mean() + 1 - guesses[1].mean()), float(bound), float(estimate))
 
 
 def _linear_test(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, float]:

@@ -24,14 +24,15 @@ _CANDIDATES = 128
 
 def worst_case_game(recipe: Recipe) -> Game:
     """A made-up model whose two canaries have opposite gradients far above C, and whose other images have none."""
-    pattern = np.random.default_rng(0).choice(np.float32([-1, 1]), (8, 8, 1))
-    strength = 1000 * (recipe.settings["clip_norm"] or 1.0)
+    pattern = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (8, 8, 1))
+    strength = 1e4 * (recipe.settings["clip_norm"] or 1.0)
 
     def predict(params: PyTree, images: jax.Array) -> jax.Array:
         match = (images * pattern).mean((1, 2, 3))  # ±1 for a canary; less once DeYO has destroyed its shape
         lever = params["first"].sum() - params["second"].sum()
-        margin = _MARGIN * match**8 + strength * match * (lever - jax.lax.stop_gradient(lever))
-        return margin[:, None] * jax.nn.one_hot(0, _CLASSES)
+        # Zero in value, and steep. It is on another class than the margin, since COME ignores the logits' length.
+        slope = strength * match * (lever - jax.lax.stop_gradient(lever))
+        return jnp.zeros((len(images), _CLASSES)).at[:, 0].set(_MARGIN * match**8).at[:, 1].set(slope)
 
     params = {"first": jnp.zeros(2), "second": jnp.zeros(2)}
     network = Network.of(predict, params, list(params))

@@ -1,6 +1,7 @@
 """Sets a process up for a command. Global options are set here alone, and never by an import."""
 
 import argparse
+import importlib.util
 import io
 import os
 import sys
@@ -22,14 +23,16 @@ _A_DAY = 86_400
 def set_up_process() -> None:
     """One JAX device for each CPU core, and a compilation cache, unless the user has set either."""
     flags = os.environ.get("XLA_FLAGS", "")
-    if "xla_cpu_collective" not in flags:
+    # An accelerator's plugin reads XLA_FLAGS too, and aborts on a flag that its own version does not know.
+    has_plugin = any(importlib.util.find_spec(name) for name in ("libtpu", "jax_plugins"))
+    if "xla_cpu_collective" not in flags and (not has_plugin or os.environ.get("JAX_PLATFORMS") == "cpu"):
         # By default a core that waits 40 seconds for another aborts the process, and a step may take longer.
         for limit in ("call_terminate_timeout", "call_warn_stuck_timeout"):
             flags += f" --xla_cpu_collective_{limit}_seconds={_A_DAY}"
         os.environ["XLA_FLAGS"] = flags.strip()
-    if jax.config.jax_num_cpu_devices < 0 and "xla_force_host_platform_device_count" not in flags:
+    if jax.config.values["jax_num_cpu_devices"] < 0 and "xla_force_host_platform_device_count" not in flags:
         jax.config.update("jax_num_cpu_devices", core_count())
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dptta_jax"
         if os.access(next(folder for folder in (cache, *cache.parents) if folder.exists()), os.W_OK):
             jax.config.update("jax_compilation_cache_dir", str(cache))
@@ -43,8 +46,10 @@ def join_hosts(flags: argparse.Namespace) -> None:
     elif any(value is not None for value in given):
         if None in given or not 0 <= flags.process_id < flags.num_processes or ":" not in flags.coordinator:
             raise UserError("Give --coordinator=HOST:PORT, --num_processes, and a --process_id below that count.")
-        address = flags.coordinator
-        jax.distributed.initialize(*given, cluster_detection_method="deactivate", coordinator_bind_address=address)
+        address, count, own = given
+        jax.distributed.initialize(
+            address, count, own, cluster_detection_method="deactivate", coordinator_bind_address=address
+        )
 
 
 def say(text: str) -> None:
@@ -69,7 +74,7 @@ def run_command(main: Callable[[list[str]], None]) -> NoReturn:
         _fail(f"Error: {first_line(error)}. Free some space or mend the path, then run the same command again.", 1)
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-            _fail("Error: out of memory. Lower --config.microbatch, --config.batch_size or trials_per_wave.", 1)
+            _fail("Error: out of memory. Lower --config.microbatch, batch_size or trials_per_wave.", 1)
         raise
     sys.exit(0)
 

@@ -2,7 +2,7 @@
 
 import collections
 import os
-from collections.abc import Iterator
+from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -42,7 +42,7 @@ def load_batches(
     start: int = 0,
     needed: np.ndarray | None = None,
     workers: int | None = None,
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
     """Yields uint8 images and which are real, from step `start`. Only the slots that are `needed` are decoded."""
     batch_size, workers = stream.visit.shape[1], workers or min(core_count(), 32)
     slots = np.arange(batch_size) if needed is None else np.flatnonzero(needed[:batch_size])

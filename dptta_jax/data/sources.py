@@ -25,6 +25,13 @@ class Visit(NamedTuple):
     domain: Domain
 
 
+def check_exists(source: str) -> None:
+    root = Path(source).expanduser()
+    if not is_demo(source) and not source.startswith("tfds:") and not root.is_dir():
+        fault = "is a file" if root.exists() else "does not exist"
+        raise UserError(f"The data source {source!r} {fault}. Give a local folder of images, demo, or tfds:NAME.")
+
+
 def open_catalog(
     source: str,
     classes: ClassIndex,
@@ -34,14 +41,11 @@ def open_catalog(
     generate: bool = False,
     tfds_dir: str | None = None,
 ) -> Catalog:
+    check_exists(source)
     root = Path(source).expanduser()
-    is_folder = not is_demo(source) and not source.startswith("tfds:")
-    if is_folder and not (source and root.is_dir()):
-        fault = "is a file" if root.is_file() else "does not exist"
-        raise UserError(f"The data source {source!r} {fault}. Give a local folder of images, demo, or tfds:NAME.")
     if is_demo(source):
         catalog = demo_catalog(source.partition(":")[2] or "test", classes)
-    elif not is_folder:
+    elif source.startswith("tfds:"):
         catalog = tfds_catalog(source.removeprefix("tfds:"), tfds_dir, classes)
     elif corruption_arrays(root):
         catalog = cifar_catalog(root, classes)

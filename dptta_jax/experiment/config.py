@@ -45,7 +45,7 @@ def updated(settings: Settings, changes: Mapping[str, Any]) -> Settings:
 
 
 def flattened(values: Mapping[str, Any]) -> Settings:
-    flat = {}
+    flat: Settings = {}
     for name, value in values.items():
         flat |= (
             {f"{name}.{key}": v for key, v in flattened(value).items()} if isinstance(value, dict) else {name: value}

@@ -104,6 +104,8 @@ def checked(name: str, value: Any) -> Any:
     """`value` as its field's type. It may be text from a command line."""
     if name not in FIELDS:
         if name.startswith("method."):  # perhaps a setting of the user's own method, which checks it later
+            if not isinstance(value, int | float | str | None):
+                raise UserError(f"{name} must be a number, text, True or False, so that results can record it.")
             return _guessed(value)
         elsewhere = [field for field in FIELDS if field.endswith(f".{name}") or field == f"{name}.name"]
         mend = f"Did you mean {elsewhere[0]}?" if elsewhere else suggestion(name, FIELDS)

@@ -87,7 +87,9 @@ def _starting_states(cohorts: Sequence[Cohort], workdir: Workdir, progress: Prog
     if not progress.step:
         return fresh
     leaves = hosts.from_leader(lambda: checkpoint.restore(workdir, progress))
-    saved = [c.runner.put(s) for c, s in zip(cohorts, jax.tree.structure(fresh).unflatten(leaves), strict=True)]
+    saved = [
+        c.runner.put(s) for c, s in zip(cohorts, jax.tree.unflatten(jax.tree.structure(fresh), leaves), strict=True)
+    ]
     if platform == progress.platform:
         return saved
     # Not an exact replay, so a secret key must not be used again: start a new noise epoch. A seeded run has no

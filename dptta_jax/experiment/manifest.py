@@ -13,6 +13,7 @@ _OUR_NAMES = ("results.json", "predictions.csv", "model", "checkpoint", "trials"
 _HASHED = {
     "weights": "the model's weights have changed",
     "model_config": "the model's config has changed",
+    "code": "the method's file has changed",
     "data": "the data has changed (files, labels or content)",
 }
 
@@ -31,7 +32,7 @@ def claim(workdir: Workdir, trials: Sequence[Trial]) -> None:
         changes = changes or [_change(key, before.get(key), now[key]) for key in now if before.get(key) != now[key]]
     if changes or list(stored) != list(wanted):
         raise UserError(
-            f"{workdir.location} holds another job: {'; '.join(changes[:4]) or 'one was a sweep and one a single run'}. "
+            f"{workdir.location} holds another job: {'; '.join(changes[:4]) or 'its trials have other names'}. "
             "Undo the change to carry on, or use a new workdir."
         )
 

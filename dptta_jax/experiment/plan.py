@@ -5,7 +5,6 @@ import functools
 import json
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,13 @@ from dptta_jax.data import identity
 from dptta_jax.data.catalog import NO_LABEL, Catalog
 from dptta_jax.data.demo import is_demo
 from dptta_jax.data.order import Stream, arrange
-from dptta_jax.data.sources import Visit, choose_visits, open_catalog, with_clean_domain
+from dptta_jax.data.sources import Visit, check_exists, choose_visits, open_catalog, with_clean_domain
 from dptta_jax.errors import UserError, listed
 from dptta_jax.experiment.config import Settings
 from dptta_jax.experiment.fields import OPERATIONAL
 from dptta_jax.experiment.recipe import Recipe, make_recipe
 from dptta_jax.experiment.task import Task, build_method, class_index, fisher_stream
+from dptta_jax.methods.registry import source_hash
 from dptta_jax.models.hub import DEMO_MODEL, PAPER_MODEL
 from dptta_jax.models.model import load_model
 from dptta_jax.privacy.repeats import repeat_cost
@@ -54,7 +54,8 @@ class Trial:
         """All that must be the same for this trial to be resumed."""
         computed = {name: value for name, value in self.settings.items() if name not in (*OPERATIONAL, "presets")}
         model, data = self.task.model, self.data_hash + self.public_hash
-        return computed | {"weights": model.sha256, "model_config": model.config_sha256, "data": data}
+        code = source_hash(self.settings["method.name"])
+        return computed | {"weights": model.sha256, "model_config": model.config_sha256, "data": data, "code": code}
 
 
 def noise_epochs(stream: Stream, setting: str) -> list[slice]:
@@ -138,9 +139,7 @@ def _completed(settings: Settings) -> Settings:
     source = settings["data.source"]
     if source == "demo" and settings["data.corruptions"] == "tuning":
         settings = settings | {"data.source": "demo:tuning", "data.corruptions": "all"}
-    if not is_demo(source) and not source.startswith("tfds:") and not Path(source).expanduser().is_dir():
-        fault = "is a file" if Path(source).expanduser().exists() else "does not exist"
-        raise UserError(f"The data source {source!r} {fault}. Give a local folder of images, demo, or tfds:NAME.")
+    check_exists(source)
     if settings["data.domains"] and (settings["data.corruptions"] != "all" or settings["data.generate"]):
         raise UserError("data.domains cannot be combined with data.corruptions or data.generate. Set one of them.")
     if settings["data.clean"] and "clean" not in (settings["data.domains"] or settings["data.corruptions"]):

@@ -78,7 +78,7 @@ def scores(trial: Trial, tally: Tally) -> dict[str, Any]:
     def percent(hits: np.ndarray, where: np.ndarray) -> float | None:
         return 100 * float(hits[where].mean()) if where.any() else None
 
-    domains = []
+    domains: list[dict[str, Any]] = []
     for number, visit in enumerate(trial.stream.visits):
         own = visits == number
         counts = {"images": own, "scored": own & scored, "unreadable": own & ~tally.read}

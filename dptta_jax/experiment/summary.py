@@ -60,9 +60,10 @@ def _setup(trials: Sequence[Trial]) -> list[str]:
         settings, stream, found = trial.settings, trial.stream, environment.devices()
         masked = f", {trial.task.num_classes} classes in play" if trial.task.classes else ""
         severity = f", severity {settings['data.severity']}" if trial.catalog.has_severities else ""
+        domains = f"{len(stream.visits)} domain" + "s" * (len(stream.visits) > 1)
         lines += [
             f"Model    {settings['model']}, {settings['dtype']}{masked}, on {found['count']} × {found['kind']}",
-            f"Data     {trial.catalog.description}{severity}: {stream.images:,} images in {len(stream.visits)} domain(s)",
+            f"Data     {trial.catalog.description}{severity}: {stream.images:,} images in {domains}",
             *(f"Note     {note}" for note in (*trial.task.model.layout.notes, *trial.catalog.notes)),
         ]
     return list(dict.fromkeys(lines))

@@ -22,14 +22,14 @@ class Workdir:
     def __init__(self, location: str) -> None:
         self.location, self.is_local = location, "://" not in location
         try:
-            self._fs, self._root = fsspec.url_to_fs(location) if not self.is_local else (fsspec.filesystem("file"), "")
+            self._fs, remote_root = (fsspec.filesystem("file"), "") if self.is_local else fsspec.url_to_fs(location)
         except (ValueError, ImportError) as error:
             raise UserError(f"Cannot use {location}: {first_line(error)}. Give a local folder or gs://...") from error
-        self._root = self._root or str(Path(location).expanduser().absolute())
+        self._root: str = remote_root or str(Path(location).expanduser().absolute())
         self._owner: str | None = None
 
     def _path(self, name: str) -> str:
-        return f"{self._root.rstrip('/')}/{name.strip('/')}"
+        return f"{self._root.rstrip('/')}/{name.strip('/')}".rstrip("/")
 
     def exists(self, name: str) -> bool:
         self._fs.invalidate_cache()

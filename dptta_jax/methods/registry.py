@@ -1,10 +1,12 @@
 """Finds a method by name: a built-in one, or a user's own as `module:function` or `file.py:function`."""
 
 import functools
+import hashlib
 import importlib
 import inspect
 import runpy
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from dptta_jax.errors import UserError, first_line, suggestion
@@ -37,7 +39,18 @@ def find_method(name: str) -> Factory:
 
 def default_settings(factory: Factory) -> dict[str, Any]:
     """A method's own settings, read from its signature. A method with an `anchor` takes `fisher_data` to make it."""
-    parameters = list(inspect.signature(factory).parameters.values())[1:]
-    return {
-        "fisher_data" if p.name == "anchor" else p.name: None if p.default is p.empty else p.default for p in parameters
-    }
+    settings = {}
+    for parameter in list(inspect.signature(factory).parameters.values())[1:]:
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            # A default that results cannot record is left unset, and so to the function.
+            default = parameter.default if isinstance(parameter.default, int | float | str) else None
+            settings["fisher_data" if parameter.name == "anchor" else parameter.name] = default
+    return settings
+
+
+@functools.cache
+def source_hash(name: str) -> str | None:
+    """Of the file that holds a user's own method, so that a run does not resume under edited code."""
+    code = None if name in METHODS else getattr(find_method(name), "__code__", None)
+    path = Path(code.co_filename) if code else None
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path and path.is_file() else None

@@ -21,27 +21,28 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
 attend_fused = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
 
 
-@functools.cache
 def fused_attention_works(tokens: int, heads: int, features: int, dtype: str) -> bool:
     """Whether cuDNN's kernel gives the right per-image gradients here. Support varies with card, version and shape."""
     if jax.default_backend() != "gpu" or dtype != "bfloat16":
         return False
-    with jax.ensure_compile_time_eval():
-        x = jax.random.normal(jax.random.key(0), (2, 1, tokens, heads, features), dtype)
+    x = jax.random.normal(jax.random.key(0), (2, 1, tokens, heads, features), dtype)
 
-        def gradients(kernel: Any) -> jax.Array:
-            return jax.jit(jax.vmap(jax.grad(lambda x: kernel(x, x, x).astype(jnp.float32).sum())))(x)
+    def gradients(kernel: Any) -> jax.Array:
+        per_image = jax.vmap(jax.grad(lambda x: kernel(x, x, x).astype(jnp.float32).sum()))
+        return jax.jit(per_image)(x).astype(jnp.float32)
 
-        try:
-            return bool(jnp.allclose(gradients(attend_fused), gradients(attend), rtol=0.1, atol=0.1))
-        except (NotImplementedError, RuntimeError, ValueError, TypeError):
-            return False
+    try:
+        fused, plain = gradients(attend_fused), gradients(attend)
+    except (NotImplementedError, RuntimeError, ValueError, TypeError):
+        return False
+    return bool(jnp.linalg.norm(fused - plain) < 0.05 * jnp.linalg.norm(plain))
 
 
 class Attention(nn.Module):
     heads: int
     qkv_bias: bool
     dtype: Any
+    fused: bool
 
     @nn.compact
     def __call__(self, x: jax.Array, queries: int) -> jax.Array:
@@ -49,7 +50,5 @@ class Attention(nn.Module):
         batch, tokens, width = x.shape
         qkv = Linear(3 * width, self.dtype, self.qkv_bias, name="qkv")(x)
         query, key, value = (part.reshape(batch, tokens, self.heads, -1) for part in jnp.split(qkv, 3, axis=-1))
-        shape = (tokens, self.heads, width // self.heads)
-        fused = queries == tokens and fused_attention_works(*shape, jnp.dtype(self.dtype).name)
-        mixed = (attend_fused if fused else attend)(query[:, :queries], key, value)
+        mixed = (attend_fused if self.fused and queries == tokens else attend)(query[:, :queries], key, value)
         return Linear(width, self.dtype, name="proj")(mixed.reshape(batch, queries, width))

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dptta_jax.errors import UserError, first_line
+from dptta_jax.models.attention import fused_attention_works
 from dptta_jax.models.hub import CONFIG, PREPROCESSOR, WEIGHTS, checkpoint_folder, read_json
 from dptta_jax.models.layers import ACTIVATIONS
 from dptta_jax.models.layout import Layout
@@ -21,7 +22,6 @@ from dptta_jax.models.vit import ViTSpec
 from dptta_jax.models.weights import read_weights
 from dptta_jax.trees import PyTree, named_leaves
 
-DTYPES = ("float32", "bfloat16")
 MAX_IMAGE_SIZE = 1024
 
 
@@ -51,8 +51,8 @@ class Model:
 
 
 def _predict(layout: Layout, dtype: str, classes: Sequence[int] | None, params: PyTree, images: jax.Array) -> jax.Array:
-    mean, std = np.float32(layout.inputs.mean), np.float32(layout.inputs.std)
-    logits = layout.spec.build(dtype).apply({"params": params}, (images.astype(jnp.float32) / 255 - mean) / std)
+    mean, std = np.array(layout.inputs.mean, np.float32), np.array(layout.inputs.std, np.float32)
+    logits: PyTree = layout.spec.build(dtype).apply({"params": params}, (images.astype(jnp.float32) / 255 - mean) / std)
     return logits if classes is None else logits[:, np.asarray(classes)]
 
 
@@ -66,7 +66,7 @@ def load_model(name: str, dtype: str = "float32", image_size: int | None = None)
             "save_for_hf(..., safe_serialization=True), or transformers' save_pretrained."
         )
     params = read_weights(path, stored, wanted, jnp.dtype(dtype))
-    return Model(wanted, params, dtype, path, sha256_of(path))
+    return Model(_for_this_backend(wanted, dtype), params, dtype, path, sha256_of(path))
 
 
 def load_layout(name: str, image_size: int | None = None) -> Layout:
@@ -88,6 +88,15 @@ def load_layout(name: str, image_size: int | None = None) -> Layout:
             f"{folder / CONFIG} has a missing or malformed setting ({first_line(error)}). Save the model again."
         ) from error
     return layout
+
+
+def _for_this_backend(layout: Layout, dtype: str) -> Layout:
+    spec, inputs = layout.spec, layout.inputs
+    if not isinstance(spec, ViTSpec):
+        return layout
+    tokens = (inputs.height // spec.patch_size) * (inputs.width // spec.patch_size) + spec.class_token
+    fused = fused_attention_works(tokens, spec.heads, spec.width // spec.heads, dtype)
+    return dataclasses.replace(layout, spec=dataclasses.replace(spec, fused_attention=fused))
 
 
 def sha256_of(path: Path) -> str:

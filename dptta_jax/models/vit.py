@@ -28,6 +28,7 @@ class ViTSpec:
     layer_scale: bool = False
     average_pool: bool = False
     norm_after_pool: bool = False
+    fused_attention: bool = False
 
     def build(self, dtype: Any = jnp.float32) -> nn.Module:
         return ViT(self, dtype)
@@ -78,7 +79,7 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, queries: int) -> jax.Array:
         spec = self.spec
-        attention = Attention(spec.heads, spec.qkv_bias, self.dtype, name="attn")
+        attention = Attention(spec.heads, spec.qkv_bias, self.dtype, spec.fused_attention, name="attn")
         mlp = Mlp(spec.hidden, spec.activation, self.dtype, name="mlp")
         x = x[:, :queries] + self._scaled("ls1.gamma", attention(LayerNorm(spec.eps, name="norm1")(x), queries))
         return x + self._scaled("ls2.gamma", mlp(LayerNorm(spec.eps, name="norm2")(x)))

@@ -81,4 +81,4 @@ def _resized_positions(positions: np.ndarray, stored: Layout, wanted: Layout) ->
     prefix, grid = np.split(positions[0], [positions.shape[1] - rows * columns])
     size = (wanted.inputs.width // patch, wanted.inputs.height // patch)
     planes = [Image.fromarray(plane.reshape(rows, columns)).resize(size, Image.Resampling.BICUBIC) for plane in grid.T]
-    return np.concatenate([prefix, np.stack([np.ravel(plane) for plane in planes], axis=1)])[None]
+    return np.concatenate([prefix, np.stack([np.asarray(plane).ravel() for plane in planes], axis=1)])[None]

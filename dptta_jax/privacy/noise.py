@@ -17,7 +17,7 @@ class NoiseState(NamedTuple):
 
     key: jax.Array
     buffers: PyTree
-    count: jax.Array  # steps taken in this noise epoch
+    steps: jax.Array  # taken in this noise epoch
 
     def __repr__(self) -> str:
         return "NoiseState(<secret>)"
@@ -34,11 +34,11 @@ def draw(strategy: Strategy, steps: int | None, state: NoiseState, like: PyTree)
     key, once = keys.split(state.key)
     noise = optax.tree.random_like(once, like, dtype=jnp.float32)
     if not strategy.decays:
-        return noise, NoiseState(key, (), state.count)
+        return noise, NoiseState(key, (), state.steps)
     # The decays are too near 1 for an accelerator's default matmul precision.
     with jax.default_matmul_precision("highest"):
         noise, buffers = strategy.inverse().multiply_next(noise, state.buffers)
-    count = optax.safe_increment(state.count)
+    count = optax.safe_increment(state.steps)
     if steps is not None:
         # s covers `steps` steps and no more, so a longer run goes on in a new epoch.
         ended = count >= steps

@@ -25,7 +25,7 @@ th, td { padding: .25rem .6rem; border-bottom: 1px solid #ddd; white-space: nowr
 
 def report_files(results: Sequence[Results], unfinished: int) -> tuple[dict[str, bytes], str]:
     """The files by name, and the headline tables as Markdown."""
-    notes = [f"{len(results)} finished runs" + (f"; {unfinished} more are not finished." if unfinished else ".")]
+    notes = [f"Finished runs: {len(results)}." + (f" Not finished: {unfinished}." if unfinished else "")]
     notes.append(composition(results))
     page, text = [_HEAD, *map(_paragraph, notes)], list(notes)
     files, groups = {}, comparisons(results)
@@ -63,10 +63,11 @@ def _remarks(comparison: Comparison) -> list[str]:
     config, data = run["config"], run["config"]["data"]
     size = f" at {config['image_size']} pixels" if config["image_size"] else ""
     remarks = [
-        f"Model {config['model']}{size} ({run['weights_sha256'][:8]}, {config['dtype']}, {run['num_classes']} classes); "
-        f"{sum(domain['images'] for domain in run['domains']):,} images in {len(run['domains'])} domains "
+        f"Model {config['model']}{size} ({run['weights_sha256'][:8]}, {config['dtype']}, "
+        f"{run['num_classes']} classes); {sum(domain['images'] for domain in run['domains']):,} images in {len(run['domains'])} domains "
         f"({run['data_sha256'][:8]}); severity {data['severity']}; {data['order']} order, "
-        f"{'shuffled' if data['shuffle'] else 'sorted'}; {data['preprocess']} preprocessing; batch {config['batch_size']}."
+        f"{'shuffled' if data['shuffle'] else 'sorted'}; {data['preprocess']} preprocessing; "
+        f"batch {config['batch_size']}."
     ]
     if run["mean_top1"] is None:
         return [*remarks, "These images have no labels, so there is no accuracy to show."]

@@ -4,6 +4,7 @@ import io
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -59,7 +60,7 @@ def stream_plot(comparison: Comparison) -> bytes:
             runs = comparison.arms[arm]
             top1 = np.array([run["curve"]["top1"] for run in runs], float).mean(0)
             dashes = _DASHES.get(arm.mode, "-" if arm.epsilon == min(budgets) else (0, (1, 1)))
-            style = {"color": _COLOURS[arm.noise or arm.mode], "linestyle": dashes, "linewidth": 1.2}
+            style: dict[str, Any] = {"color": _COLOURS[arm.noise or arm.mode], "linestyle": dashes, "linewidth": 1.2}
             label = arm_name(arm._replace(method="", variant=""))
             axes.plot(runs[0]["curve"]["images"], top1, marker="o" * (len(top1) == 1), label=label, **style)
         sample = comparison.sample
@@ -77,14 +78,15 @@ def _panels(comparison: Comparison, draw: Callable[[Axes, Sequence[Arm]], None])
     columns, rows = min(len(methods), 3), math.ceil(len(methods) / 3)
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(3.6 * columns + 4, 3.6 * rows), layout="constrained")
-        panels, legend = list(figure.subplots(rows, columns, sharey=True, squeeze=False).flat), {}
+        panels = list(figure.subplots(rows, columns, sharey=True, squeeze=False).flat)
+        legend: dict[str, Any] = {}
         for axes, method in zip(panels, methods, strict=False):
             draw(axes, [arm for arm in comparison.arms if arm.method in (method, "")])
             axes.set_title(method)
             legend |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
         for axes in panels[len(methods) :]:
             axes.set_visible(False)
-        figure.legend(legend.values(), legend.keys(), loc="outside right center", frameon=False)
+        figure.legend(list(legend.values()), list(legend), loc="outside right center", frameon=False)
         image = io.BytesIO()
         figure.savefig(image, format="png", dpi=120)
     return image.getvalue()

@@ -39,6 +39,11 @@ def test_shows_the_leak_without_noise(name, mode):
     assert claim is None and finding.accuracy == 100 and finding.lower_bound > 3
 
 
+def test_finds_nothing_where_there_is_next_to_nothing():
+    finding, claim = audited(2000, epsilon=0.01)
+    assert finding.lower_bound == finding.gdp_estimate == 0 < claim
+
+
 def halved_noise(patch):
     def draw(*given):
         drawn, state = noise.draw(*given)

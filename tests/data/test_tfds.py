@@ -1,9 +1,12 @@
 """Real TFDS files under the real names and schemas, prepared from a few images in place of the download."""
 
 import io
+import struct
 import sys
+from pathlib import Path
 from unittest import mock
 
+import google_crc32c
 import numpy as np
 import pytest
 from PIL import Image
@@ -20,6 +23,17 @@ def encoded(image, kind):
     return io.BytesIO(file.getvalue())
 
 
+def write_tfrecords(path, examples):
+    """In place of TFDS's own writer, which is TensorFlow's."""
+
+    def checksum(data):
+        crc = google_crc32c.value(data)
+        return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+    records = [(struct.pack("<Q", len(record)), record) for _, record in examples]
+    Path(path).write_bytes(b"".join(part + checksum(part) for record in records for part in record))
+
+
 def prepare(data_dir, name, split, file_format):
     import tensorflow_datasets as tfds
 
@@ -27,9 +41,13 @@ def prepare(data_dir, name, split, file_format):
         size, kind = (224, "JPEG") if "imagenet" in name else (32, "PNG")
         for number, image in enumerate(helpers.random_images(6, size=size)):
             example = {"image": encoded(image, kind), "label": LABELS[number]}
-            yield number, example | ({"file_name": f"ILSVRC2012_val_{number}.JPEG"} if "file_name" in features else {})
+            names = {key: f"ILSVRC2012_val_{number}.JPEG" for key in ("file_name", "id") if key in features}
+            yield number, example | names
 
-    with mock.patch("tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled", True):
+    with (
+        mock.patch("tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled", True),
+        mock.patch.object(tfds.core.file_adapters.TfRecordFileAdapter, "write_examples", staticmethod(write_tfrecords)),
+    ):
         family, _, config = name.partition("/")
         builder = tfds.builder_cls(family)(data_dir=data_dir, config=config or None, file_format=file_format)
         with mock.patch.object(

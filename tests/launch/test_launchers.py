@@ -19,8 +19,8 @@ earlier = open(log).read()
 open(log, "a").write(json.dumps([name, *sys.argv[1:], *([sys.stdin.read()] if name == "sbatch" else [])]) + "\\n")
 preempted = os.environ.get("FAULT") == "preempt" and earlier.count('"create"') == 1
 if "describe" in sys.argv:
-    waiting = "describe" not in earlier
-    print("WAITING_FOR_RESOURCES" if waiting else "SUSPENDED" if preempted and "dptta_jax.sweep" in earlier else "ACTIVE")
+    state = "SUSPENDED" if preempted and "dptta_jax.sweep" in earlier else "ACTIVE"
+    print(state if "describe" in earlier else "WAITING_FOR_RESOURCES")
 if "dptta_jax.sweep" in " ".join(sys.argv) and (preempted or os.environ.get("FAULT") == "fail"):
     sys.exit(143)
 """

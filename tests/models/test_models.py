@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 from dptta_jax import UserError
 from dptta_jax.adapt.network import Network
 from dptta_jax.methods.entropies import entropy
+from dptta_jax.models import attention
 from dptta_jax.models.export import export_model
 from dptta_jax.models.model import load_layout, load_model
 from tests.helpers import REFERENCE, random_images, write_timm_model, write_transformers_model
@@ -124,3 +125,16 @@ def test_a_model_that_cannot_be_found_is_refused(tiny_model):
             load_model(name)
     with pytest.raises(UserError, match="multiple of 8"):
         load_model(str(tiny_model), image_size=20)
+
+
+def test_fused_attention_is_used_only_where_it_gives_the_right_gradients(tmp_path, monkeypatch):
+    folder, images = str(write_timm_model(tmp_path, depth=2)), random_images(2)
+    expected = logits_of(load_model(folder, "bfloat16"), images)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert not load_model(folder, "bfloat16").layout.spec.fused_attention  # there is no cuDNN here
+    monkeypatch.setattr(attention, "attend_fused", lambda query, key, value: value)
+    assert not load_model(folder, "bfloat16").layout.spec.fused_attention
+    monkeypatch.setattr(attention, "attend_fused", jax.nn.dot_product_attention)
+    fused = load_model(folder, "bfloat16")
+    assert fused.layout.spec.fused_attention
+    np.testing.assert_allclose(logits_of(fused, images), expected, atol=0.02)

@@ -45,7 +45,7 @@ def test_reads_a_partial_sweep(tmp_path, workdir, capsys):
     shutil.rmtree(sorted(shutil.copytree(workdir, tmp_path / "part").glob("trials/*"))[-1])
     report.main([str(tmp_path / "part")])
     printed = capsys.readouterr().out
-    assert "1 more are not finished" in printed and "(n = 1)" in printed
+    assert "Not finished: 1" in printed and "(n = 1)" in printed
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_threads_lose_no_image_and_get_their_own_answers():
         answers = list(pool.map(lambda n: adapter(IMAGES[n % 17 : n % 17 + 3]), range(100)))
     for n, logits in enumerate(answers):
         np.testing.assert_allclose(logits, expected[n % 17 : n % 17 + 3], atol=1e-4)
-    assert adapter.pending == 300 % 8 and adapter._session.arrays()["learner.count"] == 300 // 8
+    assert adapter.pending == 300 % 8 and adapter._session.arrays()["learner.steps"] == 300 // 8
 
 
 def test_nothing_piles_up():
@@ -144,7 +144,7 @@ def test_rules_5_and_6_a_saved_adapter_has_no_noise_state_and_each_restore_has_n
     adapter(IMAGES[:11])
     adapter.save(tmp_path)
     saved = load_file(tmp_path / "adapter.safetensors")
-    assert set(saved) == {f"learner.{name}" for name in ("theta", "momentum.trace", "last_update", "count")}
+    assert set(saved) == {f"learner.{name}" for name in ("theta", "momentum.trace", "last_update", "steps")}
     assert str(0xABCDEF12).encode() not in (tmp_path / "adapter.safetensors").read_bytes()
     first, second = Adapter.restore(tmp_path), Adapter.restore(tmp_path)
     assert np.array_equal(theta(first), theta(adapter)) and first.privacy == adapter.privacy
