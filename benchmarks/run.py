@@ -44,7 +44,7 @@ def main() -> None:
         parser.error(f"there is no part {min(unknown)}; choose from {', '.join(PARTS)}")
     with tempfile.TemporaryDirectory() as folder:
         backend = probe("write_workload", folder, flags.architecture, flags.batch_size)
-        # On a CPU a step takes most of a minute, and the first is no slower than the rest.
+        # On a CPU a step takes most of a minute, against which the first one's lazy set-up is small.
         flags.warm_ups, flags.search_batch = (0, 16) if backend == "cpu" else (3, flags.batch_size)
         flags.repeats = flags.repeats or (3 if backend == "cpu" else 30)
         flags.one_at_a_time = backend == "tpu"  # only one process can hold a TPU
