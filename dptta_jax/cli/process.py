@@ -70,6 +70,8 @@ def run_command(main: Callable[[list[str]], None]) -> NoReturn:
         _fail(str(stop), stop.exit_code)
     except KeyboardInterrupt:
         _fail("Interrupted.", 130)
+    except BrokenPipeError:  # the reader of our output has gone, as `head` does
+        os._exit(141)
     except OSError as error:
         _fail(f"Error: {first_line(error)}. Free some space or mend the path, then run the same command again.", 1)
     except (MemoryError, jax.errors.JaxRuntimeError) as error:

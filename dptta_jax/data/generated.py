@@ -4,7 +4,7 @@ They are close to the official files and not the same, so their scores are not I
 """
 
 import dataclasses
-import importlib.util
+import importlib
 import inspect
 import io
 import threading
@@ -16,7 +16,7 @@ from PIL import Image
 from dptta_jax.data.catalog import CLEAN, CORRUPTIONS, TUNING_CORRUPTIONS, Catalog, Domain
 from dptta_jax.data.decode import open_image
 from dptta_jax.data.preprocess import preprocess
-from dptta_jax.errors import UserError
+from dptta_jax.errors import UserError, first_line
 from dptta_jax.inputs import InputSpec
 
 _AS_IMAGENET_C = InputSpec(224, 224, (0, 0, 0), (1, 1, 1), "bilinear", crop_fraction=0.875)
@@ -24,8 +24,13 @@ _global_generator = threading.Lock()  # the library draws from NumPy's global on
 
 
 def generated_catalog(clean: Catalog) -> Catalog:
-    if importlib.util.find_spec("imagecorruptions") is None:
-        raise UserError("data.generate needs an extra. In the checkout, run: pip install '.[corruptions]'")
+    try:
+        importlib.import_module("imagecorruptions")
+    except ImportError as error:
+        raise UserError(
+            f"data.generate cannot load its library ({first_line(error)}). In the checkout, run "
+            "pip install '.[corruptions]'; its OpenCV also needs the system's libGL."
+        ) from error
     if len(clean.default) != 1 or clean.has_severities:
         raise UserError(
             f"data.generate needs one set of clean images, which {clean.description} is not. Leave it unset."

@@ -1,6 +1,7 @@
 """Finds a checkpoint's folder: the demo's, a local one, or a download from the Hugging Face hub."""
 
 import contextlib
+import functools
 import json
 import re
 from pathlib import Path
@@ -13,8 +14,8 @@ PAPER_MODEL = "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k"
 CONFIG, WEIGHTS, PREPROCESSOR = "config.json", "model.safetensors", "preprocessor_config.json"
 
 
-def checkpoint_folder(model: str, files: list[str]) -> Path:
-    """A folder that has those of `files` that the checkpoint has."""
+def checkpoint_folder(model: str, file: str = CONFIG) -> Path:
+    """A folder that has the config, and `file` if the checkpoint has that."""
     if model == DEMO_MODEL:
         return Path(__file__).parent / "demo_vit"
     path = Path(model).expanduser()
@@ -24,23 +25,27 @@ def checkpoint_folder(model: str, files: list[str]) -> Path:
         raise UserError(f"The model {model} is a file. Name the folder that holds {CONFIG} and {WEIGHTS}.")
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         raise UserError(f"There is no model folder {model}. Give a folder, or a hub id such as {PAPER_MODEL}.")
-    return _download(model, files)
+    return _download(model, file)
 
 
-def _download(model: str, files: list[str]) -> Path:
+@functools.cache
+def _download(model: str, file: str) -> Path:
     import huggingface_hub
 
     try:
-        config = Path(huggingface_hub.hf_hub_download(model, CONFIG))
-        for name in files:
-            # From the config's own commit, whose files need no further request once they are cached.
-            with contextlib.suppress(huggingface_hub.errors.RemoteEntryNotFoundError):
-                huggingface_hub.hf_hub_download(model, name, revision=config.parent.name)
-        return config.parent
+        if file == CONFIG:
+            return Path(huggingface_hub.hf_hub_download(model, CONFIG)).parent
+        # From the config's own commit, whose files need no further request once they are cached.
+        snapshot = _download(model, CONFIG)
+        with contextlib.suppress(huggingface_hub.errors.RemoteEntryNotFoundError):
+            huggingface_hub.hf_hub_download(model, file, revision=snapshot.name)
+        return snapshot
     except Exception as error:  # the client's failures have no common base
+        answers = [getattr(cause, "response", None) for cause in (error, error.__cause__)]
+        reason = next((f"HTTP {answer.status_code}" for answer in answers if answer is not None), type(error).__name__)
         raise UserError(
-            f"Cannot get the model {model}: it is no local folder, and the hub says: {first_line(error)}\n"
-            "Check the name and the network, or give a folder that holds the checkpoint."
+            f"Cannot get the model {model}: it is no local folder, and the hub did not give it ({reason}). "
+            "Check the name, your access and the network, or set model to a folder that holds the checkpoint."
         ) from error
 
 

@@ -59,7 +59,7 @@ def _predict(layout: Layout, dtype: str, classes: Sequence[int] | None, params: 
 def load_model(name: str, dtype: str = "float32", image_size: int | None = None) -> Model:
     """Loads `demo`, a folder or a hub id. Another `image_size` interpolates the position embedding."""
     stored, wanted = load_layout(name), load_layout(name, image_size)  # refuses a model before its weights download
-    path = checkpoint_folder(name, [WEIGHTS]) / WEIGHTS
+    path = checkpoint_folder(name, WEIGHTS) / WEIGHTS
     if not path.is_file():
         raise UserError(
             f"The model {name} has no {WEIGHTS}. Save it as one safetensors file: with timm's "
@@ -70,13 +70,13 @@ def load_model(name: str, dtype: str = "float32", image_size: int | None = None)
 
 
 def load_layout(name: str, image_size: int | None = None) -> Layout:
-    folder = checkpoint_folder(name, [])
+    folder = checkpoint_folder(name)
     config = read_json(folder / CONFIG)
     try:
         if "architecture" in config:
             layout = timm_layout(config, image_size)
         elif "model_type" in config:
-            preprocessor = checkpoint_folder(name, [PREPROCESSOR]) / PREPROCESSOR
+            preprocessor = checkpoint_folder(name, PREPROCESSOR) / PREPROCESSOR
             layout = transformers_layout(config, read_json(preprocessor) if preprocessor.exists() else None, image_size)
         else:
             raise UserError(

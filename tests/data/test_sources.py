@@ -68,7 +68,7 @@ def test_cifar_arrays(tmp_path, tiny, classes):
 
 
 def test_generated_corruptions_are_seeded_and_labelled(tmp_path, tiny):
-    pytest.importorskip("imagecorruptions")
+    pytest.importorskip("imagecorruptions", exc_type=ImportError)
     fields = tiny | {"data.source": helpers.write_class_folders(tmp_path / "clean", 2), "data.generate": True}
     results = run(tmp_path / "run", fields)
     assert names(results) == list(CORRUPTIONS) and not results["unreadable"]
