@@ -8,7 +8,7 @@ import pytest
 from dptta_jax import main, sweep
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "BENCHMARKS.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 LAYERS = [
     {"errors", "inputs", "trees", "tables", "privacy"},
     {"methods"},

@@ -13,12 +13,25 @@ from dptta_jax.errors import UserError, listed
 IMAGENET_R = "imagenet_r"
 
 
-@functools.cache
 def wordnet_ids() -> tuple[str, ...]:
-    """ImageNet's 1000 classes in order. They are read from TFDS's package, which is too slow to import for this."""
+    """ImageNet's 1000 classes in order."""
+    return _imagenet_list("labels.txt")
+
+
+def validation_wordnet_ids(files: Sequence[str]) -> list[str] | None:
+    """The class of each file, if all are ImageNet's validation images as they are published: flat, and numbered."""
+    numbers = [int(found[1]) for file in files if (found := re.fullmatch(r"ILSVRC2012_val_(\d{8})\.\w+", file))]
+    if len(numbers) < len(files) or not all(1 <= number <= 50_000 for number in numbers):
+        return None
+    return [_imagenet_list("validation_labels.txt")[number - 1] for number in numbers]
+
+
+@functools.cache
+def _imagenet_list(name: str) -> tuple[str, ...]:
+    """From TFDS's package, which is too slow to import for this."""
     package = importlib.util.find_spec("tensorflow_datasets")
     assert package is not None and package.origin is not None
-    return tuple((Path(package.origin).parent / "datasets/imagenet2012/labels.txt").read_text().split())
+    return tuple((Path(package.origin).parent / "datasets/imagenet2012" / name).read_text().split())
 
 
 def _plain(name: str) -> str:

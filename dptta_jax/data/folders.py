@@ -58,6 +58,8 @@ def folder_catalog(root: Path, classes: ClassIndex, labels: str, split_into_doma
     folders = subfolders(root) if split_into_domains else {own_name: root}
     if not folders:
         raise UserError(f"{root} has no subfolders to use as domains. Leave data.domains unset.")
+    if not split_into_domains and any("_" in name and name in CORRUPTIONS for name in subfolders(root)):
+        notes.append("Its corruption folders have no severity folders, so all is one domain. Try data.domains=all.")
     read = _Reader(root, classes, labels, notes)
     mask = IMAGENET_R if re.fullmatch(r"imagenet[-_ ]?r", own_name.casefold()) else None
     names = tuple(folders)

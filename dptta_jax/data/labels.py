@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from dptta_jax.data.catalog import NO_LABEL
-from dptta_jax.data.classes import ClassIndex
+from dptta_jax.data.classes import ClassIndex, validation_wordnet_ids
 from dptta_jax.errors import UserError, listed
 from dptta_jax.tables import Row, column_name, read_rows
 
@@ -21,8 +21,11 @@ def labels_from_folders(files: Sequence[str], classes: ClassIndex, required: boo
     """The class is the outermost folder or the innermost, whichever names more of the model's classes."""
     folders = [posixpath.dirname(file) for file in files]
     distinct = set(folders) - {""}
+    if not distinct and classes.num_classes == 1000 and (wordnet := validation_wordnet_ids(files)):
+        return np.array(classes.find_all(wordnet, "in ImageNet's validation labels"))
     levels = [{folder: folder.split("/")[level] for folder in distinct} for level in (0, -1)]
-    names = max(levels, key=lambda names: sum(classes.find(name) is not None for name in names.values()))
+    # Distinct names count, or severity folders 1 to 5 would pass for class numbers.
+    names = max(levels, key=lambda names: sum(classes.find(name) is not None for name in set(names.values())))
     if not required and all(classes.find(name) is None for name in names.values()):
         if names:
             notes.append(f"No folder ({listed(sorted(set(names.values())), 3)}) is a class of the model: not scored.")

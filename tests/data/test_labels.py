@@ -72,3 +72,13 @@ def test_folders_that_are_not_classes():
 def test_imagenet_r_has_200_classes():
     subset = ClassIndex(1000, None).subset("imagenet_r")
     assert len(subset) == 200 and wordnet_ids()[subset[0]] == "n01443537"
+
+
+def test_severity_folders_are_not_taken_for_classes():
+    files = [f"{severity}/{wordnet_id}/a.jpg" for severity in (1, 2) for wordnet_id in wordnet_ids()[7:10]]
+    assert labels_from_folders(files, ClassIndex(1000, None), False, []).tolist() == [7, 8, 9] * 2
+
+
+def test_imagenets_flat_validation_folder_is_labelled():
+    files = ["ILSVRC2012_val_00000001.JPEG", "ILSVRC2012_val_00000002.JPEG"]
+    assert labels_from_folders(files, ClassIndex(1000, None), False, []).tolist() == [65, 970]
