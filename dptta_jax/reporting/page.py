@@ -62,13 +62,14 @@ def _remarks(comparison: Comparison) -> list[str]:
     run, arms = comparison.sample, comparison.arms
     config, data = run["config"], run["config"]["data"]
     size = f" at {config['image_size']} pixels" if config["image_size"] else ""
-    remarks = [
-        f"Model {config['model']}{size} ({run['weights_sha256'][:8]}, {config['dtype']}, "
-        f"{run['num_classes']} classes); {sum(domain['images'] for domain in run['domains']):,} images in {len(run['domains'])} domains "
-        f"({run['data_sha256'][:8]}); severity {data['severity']}; {data['order']} order, "
-        f"{'shuffled' if data['shuffle'] else 'sorted'}; {data['preprocess']} preprocessing; "
-        f"batch {config['batch_size']}."
+    images, shuffled = sum(domain["images"] for domain in run["domains"]), "shuffled" if data["shuffle"] else "sorted"
+    protocol = [
+        f"Model {config['model']}{size} ({run['weights_sha256'][:8]}, {config['dtype']}, {run['num_classes']} classes)",
+        f"{images:,} images in {len(run['domains'])} domains ({run['data_sha256'][:8]})",
+        f"severity {data['severity']}; {data['order']} order, {shuffled}",
+        f"{data['preprocess']} preprocessing; batch {config['batch_size']}.",
     ]
+    remarks = ["; ".join(protocol)]
     if run["mean_top1"] is None:
         return [*remarks, "These images have no labels, so there is no accuracy to show."]
     most = max(map(len, arms.values()))
