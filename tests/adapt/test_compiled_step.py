@@ -80,7 +80,7 @@ def test_activation_memory_is_flat_in_the_batch_size(tiny_model):
 
 def test_work_on_each_device_falls_in_proportion(tiny_model):
     flops = {
-        n: compiled(on_vit(tiny_model, batch=64, microbatch=64, devices=n), 64).cost_analysis()["flops"]
+        n: compiled(on_vit(tiny_model, batch=256, microbatch=256, devices=n), 256).cost_analysis()["flops"]
         for n in (1, 2, 4, 8)
     }
     for devices, work in flops.items():
