@@ -12,17 +12,18 @@ from dptta_jax.experiment import hosts, summary
 from dptta_jax.experiment.config import read_config
 from dptta_jax.experiment.grid import expand
 from dptta_jax.experiment.job import run_job
-from dptta_jax.experiment.plan import plan_trials
+from dptta_jax.experiment.rate_search import RateSearch
 from dptta_jax.experiment.workdir import Workdir
 
 
 def main(words: list[str]) -> None:
-    parser = flags.config_parser("sweep", __doc__, "sweeps/epsilon, sweeps/paper or sweeps/tune")
+    parser = flags.config_parser("sweep", __doc__, "sweeps/epsilon, sweeps/paper or findings/stability")
     flags.add_job_flags(parser)
+    parser.add_argument("--report", action="store_true", help="end by writing the tables and plots to report/")
     given, rest = parser.parse_known_args(words)
     settings, grids = read_config(given.config)
     dotted = flags.dotted_flags(rest, ["config", "grid"])
-    if not grids and not dotted["grid"]:
+    if not (grids or dotted["grid"] or settings["tuning_rates"] or dotted["config"].get("tuning_rates")):
         raise UserError(f"{given.config} has no sweep. Add an axis such as --grid.epsilon=1,10, or set config.sweep.")
     axes = {name: [value] for name, value in dotted["config"].items()}
     axes |= {
@@ -30,13 +31,18 @@ def main(words: list[str]) -> None:
     }
     all_settings = expand(settings, grids or [{}], axes)
     process.join_hosts(given)
-    trials = plan_trials(all_settings, sweep=True)
-    process.say(summary.sweep_opening(trials, list_trials=given.dry_run))
+    search = RateSearch(all_settings)
+    process.say(summary.sweep_opening(search.planned, search.trials, list_trials=given.dry_run))
     if given.dry_run:
         return
     workdir = Workdir(given.workdir or hosts.from_leader(lambda: flags.new_workdir("sweep")))
     process.say(f"Workdir  {workdir.location}")
+    trials = search.tuned_trials(workdir, process.say)
     process.say(summary.sweep_closing(trials, run_job(trials, workdir, process.say)))
+    if given.report and hosts.is_leader():
+        from dptta_jax.reporting.page import write_report  # Matplotlib is slow to import
+
+        print(f"\n{write_report([workdir.location])}")
 
 
 if __name__ == "__main__":

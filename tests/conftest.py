@@ -1,4 +1,7 @@
-"""Eight CPU devices, quick compilation, no network, and the small files that many tests share."""
+"""Eight CPU devices, quick compilation, no network, and the small files that many tests share.
+
+With JAX_PLATFORMS=cuda the tests run on the GPU, but for those that need more devices than it has.
+"""
 
 import os
 import tempfile
@@ -8,7 +11,8 @@ import pytest
 # Set in the environment, so that the commands that tests start inherit them.
 _cache = tempfile.TemporaryDirectory()
 os.environ |= {
-    "JAX_PLATFORMS": "cpu",
+    "JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or "cpu",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "JAX_NUM_CPU_DEVICES": "8",
     "JAX_COMPILATION_CACHE_DIR": _cache.name,
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",

@@ -156,8 +156,8 @@ class Driver:
         self.runner = Runner(build_step(network, method, mode, Batching(batch, microbatch), **noise), self.mesh)
         self.start()
 
-    def start(self, rate=0.01, clip=1.0, sigma=0.0, key=0):
-        self.hypers = self.runner.put_hypers([Hyper(rate, clip, sigma, 0)])
+    def start(self, rate=0.01, clip=1.0, sigma=0.0, key=0, **limits):
+        self.hypers = self.runner.put_hypers([Hyper(rate, clip, sigma, 0, **limits)])
         self.state = self.runner.init(np.array([[0, key]], np.uint32))
         return self
 
@@ -165,7 +165,7 @@ class Driver:
         """Returns Δ, the logits, and which images were kept."""
         batch = put_batch(images, np.ones(len(images), bool) if real is None else real, self.mesh)
         self.state, info = self.runner.step(self.state, self.params, self.hypers, batch)
-        return self.learner.last_update, *(array[0, : len(images)] for array in self.runner.get(info))
+        return self.learner.last_update, *(array[0, : len(images)] for array in self.runner.get(info)[:2])
 
     def reset(self):
         self.state = self.runner.reset(self.state, self.runner.put(np.array([True])))

@@ -17,17 +17,26 @@ class Gradient(NamedTuple):
     value: jax.Array
     logits: jax.Array
     kept: jax.Array
+    loss: jax.Array  # NaN if the method rejects the image
+    norm: jax.Array  # likewise
+
+
+class Seen(NamedTuple):
+    """What the forward pass found."""
+
+    logits: jax.Array
+    probed: tuple[PyTree, ...]
+    loss: jax.Array
 
 
 def image_gradient(
     forward: Forward, objective: Objective, theta: jax.Array, image: jax.Array, key: jax.Array
-) -> tuple[jax.Array, tuple[jax.Array, tuple[PyTree, ...]]]:
-    """The gradient, and beside it the logits and what the probe found."""
-
-    def loss(theta: jax.Array) -> tuple[jax.Array, tuple[jax.Array, tuple[PyTree, ...]]]:
+) -> tuple[jax.Array, Seen]:
+    def loss(theta: jax.Array) -> tuple[jax.Array, Seen]:
         logits = forward(theta, image)
         probed = _probe(forward, objective, theta, image, logits, key)
-        return objective.loss(logits, *probed), (logits, probed)
+        value = objective.loss(logits, *probed)
+        return value, Seen(logits, probed, value)
 
     return jax.grad(loss, has_aux=True)(theta)
 
@@ -43,9 +52,9 @@ def filtered_gradient(
     real: jax.Array,
 ) -> Gradient:
     """The gradient if the image passes the filters, else zero. Every image costs the same, so this suits `vmap`."""
-    value, (logits, probed) = image_gradient(forward, objective, theta, image, key)
+    value, (logits, probed, loss) = image_gradient(forward, objective, theta, image, key)
     kept = real & selection.keep(memory, logits) & _passes(selection, probed)
-    return _finite_or_dropped(value, logits, kept)
+    return _finite_or_dropped(value, logits, kept, loss)
 
 
 def lazy_filtered_gradient(
@@ -61,19 +70,25 @@ def lazy_filtered_gradient(
     """As `filtered_gradient`, but a rejected image costs no probe and no backward pass. Not for use under `vmap`."""
     logits, backward = jax.vjp(lambda theta: forward(theta, image), theta)
 
-    def rejected() -> tuple[jax.Array, jax.Array]:
-        return jnp.zeros_like(theta), jnp.array(False)
+    def rejected() -> Gradient:
+        return _finite_or_dropped(jnp.zeros_like(theta), logits, jnp.array(False), jnp.float32(0))
 
-    def probed_gradient() -> tuple[jax.Array, jax.Array]:
+    def probed_gradient() -> Gradient:
         probed = _probe(forward, objective, theta, image, logits, key)
 
-        def accepted() -> tuple[jax.Array, jax.Array]:
-            return backward(jax.grad(objective.loss)(logits, *probed))[0], jnp.array(True)
+        def accepted() -> Gradient:
+            loss, slope = jax.value_and_grad(objective.loss)(logits, *probed)
+            return _finite_or_dropped(backward(slope)[0], logits, jnp.array(True), loss)
 
         return jax.lax.cond(_passes(selection, probed), accepted, rejected) if probed else accepted()
 
-    value, kept = jax.lax.cond(real & selection.keep(memory, logits), probed_gradient, rejected)
-    return _finite_or_dropped(value, logits, kept)
+    return jax.lax.cond(real & selection.keep(memory, logits), probed_gradient, rejected)
+
+
+def within_limits(grads: Gradient, max_norm: jax.Array, max_loss: jax.Array) -> Gradient:
+    """Drops the hard images of a batch, as the alternative to clipping them."""
+    kept = grads.kept & ~(grads.norm > max_norm) & ~(grads.loss > max_loss)
+    return grads._replace(value=jnp.where(kept[:, None], grads.value, 0), kept=kept)
 
 
 def _probe(
@@ -89,6 +104,7 @@ def _passes(selection: Selection, probed: tuple[PyTree, ...]) -> jax.Array | boo
     return selection.keep_probed(*probed) if probed else True
 
 
-def _finite_or_dropped(value: jax.Array, logits: jax.Array, kept: jax.Array) -> Gradient:
+def _finite_or_dropped(value: jax.Array, logits: jax.Array, kept: jax.Array, loss: jax.Array) -> Gradient:
     kept &= jnp.isfinite(value).all()
-    return Gradient(jnp.where(kept, value, 0), logits, kept)
+    measured = (jnp.where(kept, jnp.float32(number), jnp.nan) for number in (loss, jnp.linalg.norm(value)))
+    return Gradient(jnp.where(kept, value, 0), logits, kept, *measured)

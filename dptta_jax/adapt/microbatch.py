@@ -35,8 +35,8 @@ def scan_microbatches(
     return carry, jax.tree.map(lambda x: x.reshape(count * size, *x.shape[2:])[:length], outputs)
 
 
-def map_images(function: Callable[..., PyTree], inputs: tuple[PyTree, ...], size: int) -> PyTree:
-    """`vmap(function)(*inputs)`, a microbatch at a time. One image at a time, a `cond` in `function` skips work."""
+def map_in_slices(function: Callable[..., PyTree], inputs: tuple[PyTree, ...], size: int) -> PyTree:
+    """`vmap(function)(*inputs)`, `size` rows at a time. At a size of 1, a `cond` in `function` skips work."""
     if size == 1:
         return jax.lax.map(lambda one: function(*one), inputs)
     return scan_microbatches(lambda _, some: (None, jax.vmap(function)(*some)), None, inputs, size)[1]

@@ -26,7 +26,8 @@ class Online:
         hyper: Hyper,
         key: np.ndarray,
     ) -> None:
-        self.runner, self._params, self._batch_size = Runner(step, mesh), params, batching.batch_size
+        self.runner = Runner(step, mesh, report=lambda info, _: info.logits)
+        self._params, self._batch_size = params, batching.batch_size
         self._predict = compile_predict(network, mesh)
         self._chunk = mesh.size * min(batching.microbatch, _MOST_PREDICTED_AT_ONCE)
         self._hypers = self.runner.put_hypers([hyper])
@@ -64,8 +65,8 @@ class Online:
         real = np.arange(self._batch_size) < len(images)
         batch = put_batch(_padded(np.stack(images), self._batch_size), real, self.runner.mesh)
         self.pending = []  # first: if the step is interrupted, its images must not be used again
-        self.state, info = self.runner.step(self.state, self._params, self._hypers, batch)
-        return info.logits
+        self.state, logits = self.runner.step(self.state, self._params, self._hypers, batch)
+        return logits
 
 
 def _padded(images: np.ndarray, length: int) -> np.ndarray:

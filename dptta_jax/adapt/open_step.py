@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from dptta_jax.adapt.gradients import Gradient, filtered_gradient, lazy_filtered_gradient
-from dptta_jax.adapt.microbatch import map_images
+from dptta_jax.adapt.gradients import Gradient, filtered_gradient, lazy_filtered_gradient, within_limits
+from dptta_jax.adapt.microbatch import map_in_slices
 from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.state import (
     DATA_AXIS,
@@ -38,7 +38,8 @@ class OpenState(NamedTuple):
 def source_step(network: Network, batching: Batching) -> Step:
     def step(state: OpenState, params: PyTree, hyper: Hyper, batch: Batch) -> tuple[OpenState, Info]:
         forward = functools.partial(network.logits, params, state.learner.theta)
-        return state, Info(map_images(forward, (batch.images,), batching.microbatch), jnp.zeros_like(batch.real))
+        none, unknown = jnp.zeros_like(batch.real), jnp.full(len(batch.real), jnp.nan, jnp.float32)
+        return state, Info(map_in_slices(forward, (batch.images,), batching.microbatch), none, none, unknown, unknown)
 
     return Step(lambda key: OpenState(source_learner(network), ()), step, lambda state: state)
 
@@ -58,7 +59,8 @@ def open_step(network: Network, method: Method, batching: Batching, mode: str) -
         def gradients(theta: jax.Array, eligible: jax.Array) -> Gradient:
             forward = functools.partial(network.logits, params)
             one = functools.partial(gradient, forward, objective, selection, memory, theta)
-            return map_images(one, (batch.images, keys, eligible), batching.microbatch)
+            found = map_in_slices(one, (batch.images, keys, eligible), batching.microbatch)
+            return within_limits(found, hyper.max_gradient_norm, hyper.max_loss)
 
         first = grads = gradients(learner.theta, batch.real)
         if objective.rho:
@@ -68,15 +70,18 @@ def open_step(network: Network, method: Method, batching: Batching, mode: str) -
         observed = jax.vmap(selection.observe)(grads.logits)
         if mode == "clip":
             observed, kept = _kept_mean(observed, grads.kept)
-            delta = _clipped_mean(grads.value * (batching.batch_size / jnp.maximum(kept, 1)), hyper, batching)
+            scale = batching.batch_size / jnp.maximum(kept, 1)
+            delta = _clipped_mean(grads.value * scale, hyper, batching)
+            clipped = grads.norm * scale > hyper.clip_norm
         else:
             (delta, observed), kept = _kept_mean((grads.value, observed), grads.kept)
+            clipped = (mode == "batch_clip") & (jnp.linalg.norm(delta) > hyper.clip_norm)
             delta = clip(delta, hyper.clip_norm) if mode == "batch_clip" else delta
 
         learner = descend(network, objective, learner, delta, hyper.learning_rate)
         memory = optax.tree.where(kept > 0, selection.update(memory, observed), memory)
         state = optax.tree.where(selection.collapsed(memory), fresh(), OpenState(learner, memory))
-        return state, Info(first.logits, grads.kept)
+        return state, Info(first.logits, grads.kept, grads.kept & clipped, grads.loss, grads.norm)
 
     return Step(fresh, step, fresh)
 

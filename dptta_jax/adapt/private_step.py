@@ -55,19 +55,20 @@ def private_step(network: Network, objective: Objective, batching: Batching, noi
         # The sharpness-aware direction is the last noised update: this batch's own gradient would mix its images.
         at = moved_uphill(learner.theta, learner.last_update, objective.rho) if objective.rho else learner.theta
 
-        def add_microbatch(summed: ClippedSum, inputs: tuple[Batch, jax.Array]) -> tuple[ClippedSum, jax.Array]:
+        def add_microbatch(summed: ClippedSum, inputs: tuple[Batch, jax.Array]) -> tuple[ClippedSum, Info]:
             (images, real), image_key = inputs
-            grads, (logits, _) = jax.vmap(functools.partial(image_gradient, forward, objective, at))(images, image_key)
-            if objective.rho:
-                logits = jax.vmap(functools.partial(forward, learner.theta))(images)
-            return summed + clipped_sum(grads, hyper.clip_norm, real), logits
+            grads, seen = jax.vmap(functools.partial(image_gradient, forward, objective, at))(images, image_key)
+            logits = jax.vmap(functools.partial(forward, learner.theta))(images) if objective.rho else seen.logits
+            loss, norm = (jnp.where(real, number, jnp.nan) for number in (seen.loss, jnp.linalg.norm(grads, axis=1)))
+            info = Info(logits, real, norm > hyper.clip_norm, loss, norm)
+            return summed + clipped_sum(grads, hyper.clip_norm, real), info
 
         inputs = (batch, image_keys(hyper, learner, batch))
-        local, logits = scan_microbatches(add_microbatch, ClippedSum.zeros_like(at), inputs, batching.microbatch)
+        local, info = scan_microbatches(add_microbatch, ClippedSum.zeros_like(at), inputs, batching.microbatch)
         # The divisor is B, whatever padding the devices and microbatches needed.
         summed = ClippedSum(jax.lax.psum(local.total, DATA_AXIS), jnp.float32(batching.batch_size), local.clip_norm)
         delta, noise_state = privatizer(hyper.clip_norm, hyper.noise_multiplier).update(summed, state.noise)
         learner = descend(network, objective, learner, delta, hyper.learning_rate)
-        return PrivateState(learner, noise_state), Info(logits, batch.real)
+        return PrivateState(learner, noise_state), info
 
     return Step(init, step, reset)

@@ -9,6 +9,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dptta_jax.adapt.mesh import BY_IMAGE, BY_TRIAL, REPLICATED, TRIAL_AXIS, fetch, place, round_up
+from dptta_jax.adapt.microbatch import map_in_slices
 from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.state import DATA_AXIS, Batch, Hyper, Info, Step
 from dptta_jax.trees import PyTree
@@ -18,20 +19,25 @@ class Runner:
     """One step for several trials, which share the frozen parameters and the images.
 
     States and hyperparameters have a leading trial axis. `step` and `reset` consume the state that they are given.
+    A device works on `together` trials at once, so that its activations do not grow with their count.
     """
 
     def __init__(
-        self, step: Step, mesh: Mesh, trials: int = 1, report: Callable[[Info, Batch], PyTree] = lambda info, _: info
+        self,
+        step: Step,
+        mesh: Mesh,
+        trials: int = 1,
+        report: Callable[[Info, Batch], PyTree] = lambda info, _: info,
+        together: int = 1,
     ) -> None:
         self.mesh, self.trials = mesh, trials
 
         def step_trials(states: PyTree, params: PyTree, hypers: Hyper, batch: Batch) -> tuple[PyTree, PyTree]:
-            def one(trial: tuple[PyTree, Hyper]) -> tuple[PyTree, PyTree]:
-                state, info = step.step(trial[0], params, trial[1], batch)
+            def one(state: PyTree, hyper: Hyper) -> tuple[PyTree, PyTree]:
+                state, info = step.step(state, params, hyper, batch)
                 return state, report(info, batch)
 
-            # In turn, not with vmap: activations do not grow with the trials, and a `cond` still skips work.
-            return jax.lax.map(one, (states, hypers))
+            return map_in_slices(one, (states, hypers), min(together, len(hypers.seed)))
 
         def reset_trials(states: PyTree, which: jax.Array) -> PyTree:
             return jax.vmap(lambda state, flag: optax.tree.where(flag, step.reset(state), state))(states, which)
@@ -59,8 +65,9 @@ class Runner:
         return place(jax.tree.map(lambda x: np.asarray(x)[rows], per_trial), self.mesh, BY_TRIAL)
 
     def put_hypers(self, hypers: list[Hyper]) -> Hyper:
-        columns = zip(zip(*hypers, strict=True), (np.float32, np.float32, np.float32, np.uint32), strict=True)
-        return self.put(Hyper(*(np.array(column, dtype) for column, dtype in columns)))
+        columns = zip(Hyper._fields, zip(*hypers, strict=True), strict=True)
+        arrays = (np.array(values, np.uint32 if name == "seed" else np.float32) for name, values in columns)
+        return self.put(Hyper(*arrays))
 
     def get(self, per_trial: PyTree) -> PyTree:
         return jax.tree.map(lambda x: x[: self.trials], fetch(per_trial))

@@ -1,6 +1,7 @@
 """What goes into a step and comes out of it, and the SGD update that all modes share."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ class Hyper(NamedTuple):
     clip_norm: PyTree
     noise_multiplier: PyTree
     seed: PyTree  # for augmentations; the noise never depends on it
+    max_gradient_norm: PyTree = math.inf  # these two are filters, which the private step never reads
+    max_loss: PyTree = math.inf
 
 
 class Batch(NamedTuple):
@@ -46,6 +49,9 @@ class Info(NamedTuple):
 
     logits: jax.Array
     kept: jax.Array
+    clipped: jax.Array  # in `batch_clip`, whether its batch was
+    loss: jax.Array  # NaN for an image with no gradient
+    gradient_norm: jax.Array  # likewise
 
 
 class Step(NamedTuple):

@@ -57,7 +57,10 @@ def single_settings(config: str, words: Sequence[str]) -> Settings:
     settings, sweep = read_config(config)
     if sweep is not None:
         raise UserError(f"{config} is a sweep. Run it with python -m dptta_jax.sweep.")
-    return updated(settings, dotted_flags(words, ["config"])["config"])
+    settings = updated(settings, dotted_flags(words, ["config"])["config"])
+    if settings["tuning_rates"]:
+        raise UserError("tuning_rates takes several runs. Give the same flags to python -m dptta_jax.sweep.")
+    return settings
 
 
 def new_workdir(label: str) -> str:

@@ -29,13 +29,16 @@ class Progress:
     step: int = 0
     chunks: tuple[int, ...] = ()  # the first step of each file of predictions
     seconds: float = 0.0
+    ms_per_step: float | None = None  # of the whole wave, without compilation
 
 
 def read_progress(workdir: Workdir) -> Progress | None:
     if not workdir.exists(_PROGRESS):
         return None
     stored = workdir.read_json(_PROGRESS, FORMAT_VERSION)
-    return Progress(stored["trials"], stored["platform"], stored["step"], tuple(stored["chunks"]), stored["seconds"])
+    del stored["format_version"]
+    stored["chunks"] = tuple(stored["chunks"])
+    return Progress(**stored)
 
 
 def save(workdir: Workdir, progress: Progress, leaves: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:

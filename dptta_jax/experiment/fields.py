@@ -41,6 +41,13 @@ NUMBER = Rule(float, "a finite number", math.isfinite)
 POSITIVE = Rule(float, "a finite number above 0", lambda value: 1e-30 < value < 3e38)
 NOT_NEGATIVE = Rule(float, "a finite number of 0 or more", lambda value: 0 <= value < 3e38)
 DELTA = Rule(float, f"a number from {SMALLEST_DELTA} to below 1", lambda value: SMALLEST_DELTA <= value < 1)
+RATES = Rule(str, "a list of numbers above 0, such as 0.01,0.1", lambda text: bool(rates_in(text)))
+
+
+def rates_in(text: str) -> list[float]:
+    """In rising order; none if any is not a number above 0."""
+    rates = [_converted(part, float) for part in text.split(",") if part.strip()]
+    return sorted(set(rates)) if all(rate is not None and POSITIVE.allows(rate) for rate in rates) else []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +68,9 @@ FIELDS = {
     "max_appearances": Field(whole(1), 1, "How many images one record (a patient, say) may have. ε is then for that."),
     "learning_rate": Field(NOT_NEGATIVE, None, "η of SGD with momentum 0.9. Unset: from the presets."),
     "clip_norm": Field(POSITIVE, None, "C. Unset: from the presets."),
+    "max_gradient_norm": Field(POSITIVE, None, "Drops an image whose gradient is longer. Not private, so not in dp."),
+    "max_loss": Field(NUMBER, None, "Drops an image whose loss is higher. Not private, so not in dp."),
+    "tuning_rates": Field(RATES, None, "A sweep first tries each as η on the tuning data, and then uses the best."),
     "presets": Field(TEXT, None, "A CSV of presets, as a tuning sweep writes. Unset: the demo's, or the paper's."),
     "batch_size": Field(whole(1, MAX_BATCH_SIZE), 64, "Images for each update."),
     "seed": Field(whole(0, 2**32 - 1), 0, "Seeds the shuffle and DeYO's augmentation, but never the noise."),
@@ -68,6 +78,7 @@ FIELDS = {
     "model": Field(TEXT, None, "A hub id, a folder, or demo. Unset: demo for demo data, else the paper's ViT-B/16."),
     "image_size": Field(whole(1), None, "Run the model at another input size. Unset: its own."),
     "export_model": Field(FLAG, None, "Whether to write model/. Unset: yes for a run, no for a sweep."),
+    "diagnostics": Field(FLAG, False, "Records each image's loss and gradient norm. These are not private."),
     "microbatch": Field(whole(1), None, "Images that a device works on at once. Lower it to save memory."),
     "trials_per_wave": Field(whole(1), None, "The most trials that run together. Unset: as many as fit in memory."),
     "checkpoint_seconds": Field(NOT_NEGATIVE, 60.0, "The time between resume checkpoints."),

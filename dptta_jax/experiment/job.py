@@ -1,6 +1,7 @@
 """Runs trials in a workdir, carrying on from whatever an earlier attempt left there."""
 
 import contextlib
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Sequence
@@ -71,5 +72,6 @@ def _publish(
     with checkpoint.saved_outputs(workdir, progress) as files:
         for position, trial in enumerate(wave):
             if not is_finished(workdir, trial.name):
-                write_results(workdir, trial, progress, checkpoint.read_outputs(files, position), adapted[position])
+                chunks = functools.partial(checkpoint.read_outputs, files, position)
+                write_results(workdir, trial, progress, chunks, adapted[position])
     checkpoint.discard(workdir)

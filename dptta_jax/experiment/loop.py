@@ -1,5 +1,6 @@
 """The one run loop: a wave of trials over one stream. A single run is a wave of one."""
 
+import collections
 import contextlib
 import dataclasses
 import sys
@@ -27,6 +28,7 @@ from dptta_jax.trees import PyTree
 
 _STEPS_BETWEEN_FETCHES = 16  # hosts wait for the devices, and for each other, only this often
 _MOST_UNSAVED_ROWS = 2_000_000
+_STEPS_TIMED = 4096
 
 
 def run_wave(
@@ -44,6 +46,7 @@ def run_wave(
     inputs = wave[0].task.model.layout.inputs
     batches = load_batches(stream, inputs, settings["data.preprocess"], start=progress.step, needed=needed)
     outputs, since = _Outputs(cohorts, settings["batch_size"]), time.monotonic()
+    ticks: collections.deque[float] = collections.deque(maxlen=_STEPS_TIMED)
     counts = (stream.visit != PADDING).sum(1)
     bar = tqdm(total=stream.images, initial=int(counts[: progress.step].sum()), unit="image", **_bar_options())
 
@@ -56,6 +59,7 @@ def run_wave(
                 states[number], summary = cohort.runner.step(states[number], params, hypers[number], batch)
                 outputs.add(number, summary)
             bar.update(int(counts[step]))
+            ticks.append(time.perf_counter())
 
             done, on_schedule = step + 1, (step + 1) % _STEPS_BETWEEN_FETCHES == 0
             if on_schedule:
@@ -71,6 +75,7 @@ def run_wave(
                 leaves = jax.tree.leaves([c.runner.get(state) for c, state in zip(cohorts, states, strict=True)])
                 seconds, chunks = progress.seconds + time.monotonic() - since, (*progress.chunks, progress.step)
                 progress = dataclasses.replace(progress, step=done, chunks=chunks, seconds=seconds)
+                progress = dataclasses.replace(progress, ms_per_step=_median_ms(ticks) or progress.ms_per_step)
                 hosts.from_leader(lambda: checkpoint.save(workdir, progress, leaves, rows))  # noqa: B023
                 since = time.monotonic()
             if stopping:
@@ -127,6 +132,11 @@ class _Outputs:
         rows = [row for fetched in self._on_host for row in np.stack(fetched, axis=1)]
         self._on_host = [[] for _ in self._cohorts]
         return rows
+
+
+def _median_ms(ticks: Sequence[float]) -> float | None:
+    """The first steps compile and fill the devices' queue, so they are left out."""
+    return round(1000 * float(np.median(np.diff(ticks)[2:])), 4) if len(ticks) > 3 else None
 
 
 def _bar_options() -> dict[str, object]:

@@ -9,7 +9,7 @@ from dptta_jax.experiment.workdir import Workdir
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
-_OUR_NAMES = ("results.json", "predictions.csv", "model", "checkpoint", "trials", "presets.csv")
+_OUR_NAMES = ("results.json", "predictions.csv", "diagnostics.csv", "model", "checkpoint", "trials", "presets.csv")
 _HASHED = {
     "weights": "the model's weights have changed",
     "model_config": "the model's config has changed",

@@ -57,16 +57,20 @@ class Trial:
         code = source_hash(self.settings["method.name"])
         return computed | {"weights": model.sha256, "model_config": model.config_sha256, "data": data, "code": code}
 
+    @property
+    def key(self) -> str:
+        """Equal for two trials that are the same run."""
+        return json.dumps(self.identity, sort_keys=True)
+
 
 def noise_epochs(stream: Stream, setting: str) -> list[slice]:
     starts = stream.starts if setting == "episodic" else (0,)
     return [slice(start, end) for start, end in zip(starts, (*starts[1:], stream.steps), strict=True)]
 
 
-def plan_trials(all_settings: Sequence[Settings], sweep: bool) -> list[Trial]:
+def plan_trials(all_settings: Sequence[Settings], sweep: bool, planner: "Planner | None" = None) -> list[Trial]:
     """Settings that come to the same run, such as two ε in mode plain, give one trial."""
-    planner = _Planner()
-    trials = list({json.dumps(t.identity, sort_keys=True): t for t in map(planner.trial, all_settings)}.values())
+    trials = list({trial.key: trial for trial in map((planner or Planner()).trial, all_settings)}.values())
     if not sweep:
         return trials
     varying = [name for name in all_settings[0] if len({str(settings.get(name)) for settings in all_settings}) > 1]
@@ -74,12 +78,13 @@ def plan_trials(all_settings: Sequence[Settings], sweep: bool) -> list[Trial]:
 
 
 def _label(settings: Settings, varying: Sequence[str]) -> str:
-    shown = [name for name in varying if settings[name] is not None and (name != "noise" or settings["mode"] == "dp")]
+    hidden = ("tuning_rates", "diagnostics") + ("noise",) * (settings["mode"] != "dp")
+    shown = [name for name in varying if settings[name] is not None and name not in hidden]
     parts = [settings[n] if isinstance(settings[n], str) else f"{n.split('.')[-1]}={settings[n]:g}" for n in shown]
     return "".join("-" + re.sub(r"[^A-Za-z0-9_.=]+", "_", part) for part in parts)[:120]
 
 
-class _Planner:
+class Planner:
     """Loads each model, and lists each source, once for all trials."""
 
     def __init__(self) -> None:

@@ -20,6 +20,7 @@ from dptta_jax.privacy.accounting import calibrate, epsilon_for
 from dptta_jax.privacy.statement import privacy_statement
 
 _ONLY_FOR_DP = ("epsilon", "delta", "noise_multiplier", "noise", "noise_seed", "max_appearances")
+LIMITS = ("max_gradient_norm", "max_loss")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Recipe:
 
     @property
     def hyper(self) -> Hyper:
-        return Hyper(*(self.settings[name] or 0 for name in Hyper._fields))
+        given = {name: self.settings[name] for name in Hyper._fields if self.settings[name] is not None}
+        return Hyper(0, 0, 0, 0)._replace(**given)
 
     @property
     def method_settings(self) -> dict[str, Any]:
@@ -43,7 +45,8 @@ class Recipe:
         """A secret key; or under `noise_seed` one that is reproducible, and differs between trials and epochs."""
         if self.settings["noise_seed"] is None:
             return keys.secret_key()
-        names = ("noise_seed", "noise", "setting", "batch_size", "method.name", *Hyper._fields)
+        names = ("noise_seed", "noise", "setting", "batch_size", "method.name",
+                 "learning_rate", "clip_norm", "noise_multiplier", "seed")  # fmt: skip
         identity = [epoch, [self.settings[name] for name in names], sorted(self.method_settings.items())]
         return np.frombuffer(hashlib.sha256(json.dumps(identity).encode()).digest()[:8], np.uint32)
 
@@ -52,6 +55,8 @@ def make_recipe(settings: Settings, image_cost: float = 1.0, photo_cost: float |
     """The costs are the factors on μ for the stream's own repeats of an image and of a photo."""
     settings, mode, privacy = dict(settings), settings["mode"], None
     if mode == "dp":
+        if limits := [name for name in LIMITS if settings[name] is not None]:
+            raise UserError(f"{limits[0]} is a filter, which mode dp does not allow. Unset it, or use mode=plain.")
         cost, delta = image_cost * settings["max_appearances"], settings["delta"]
         if settings["noise_multiplier"] is None:
             settings["noise_multiplier"] = calibrate(settings["epsilon"], delta, cost)
@@ -66,7 +71,9 @@ def make_recipe(settings: Settings, image_cost: float = 1.0, photo_cost: float |
 
     needed = [] if mode == "source" else ["learning_rate"] + ["clip_norm"] * (mode in CLIPPING_MODES)
     settings |= {name: None for name in ("learning_rate", "clip_norm") if name not in needed}
-    origin, tuned_with = "as given", {}
+    if mode == "source":
+        settings |= {name: FIELDS[name].default for name in (*LIMITS, "tuning_rates", "diagnostics")}
+    origin, tuned_with = "the best on the tuning data" if settings["tuning_rates"] else "as given", {}
     if unset := [name for name in needed if settings[name] is None]:
         preset, origin = choose_preset(settings, settings["noise_multiplier"] or 0.0)
         origin = origin if unset == needed else f"{unset[0]} {origin}"

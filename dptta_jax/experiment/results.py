@@ -1,6 +1,6 @@
 """A finished trial's files. `results.json` is written last, and marks the trial as finished."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from dptta_jax.experiment import environment
 from dptta_jax.experiment.checkpoint import Progress
 from dptta_jax.experiment.config import nested
+from dptta_jax.experiment.diagnostics import write_diagnostics
 from dptta_jax.experiment.plan import Trial
 from dptta_jax.experiment.predictions import scores, write_predictions
 from dptta_jax.experiment.workdir import Workdir
@@ -26,10 +27,18 @@ def read_results(workdir: Workdir, trial_name: str) -> Results:
 
 
 def write_results(
-    workdir: Workdir, trial: Trial, progress: Progress, chunks: Iterable[np.ndarray], adapted: dict[str, np.ndarray]
+    workdir: Workdir,
+    trial: Trial,
+    progress: Progress,
+    chunks: Callable[[], Iterable[np.ndarray]],
+    adapted: dict[str, np.ndarray],
 ) -> None:
     with workdir.writing(f"{trial.name}/predictions.csv") as path:
-        tally = write_predictions(trial, chunks, path)
+        tally = write_predictions(trial, chunks(), path)
+    diagnostics = None
+    if trial.settings["diagnostics"]:
+        with workdir.writing(f"{trial.name}/diagnostics.csv") as path:
+            diagnostics = write_diagnostics(trial, chunks(), path)
     sound = all(np.isfinite(tensor).all() for tensor in adapted.values())
     wanted, model = trial.settings["export_model"], trial.task.model
     if sound and (not trial.name if wanted is None else wanted):
@@ -41,6 +50,7 @@ def write_results(
         "status": "finished" if sound and tally.finite[tally.read].all() else "diverged",
         **scores(trial, tally),
         "privacy": trial.recipe.privacy,
+        "diagnostics": diagnostics,
         "config": nested(trial.settings),
         "hyperparameters": trial.recipe.origin,
         "data": {"kind": catalog.kind, "description": catalog.description, "generated": catalog.generated},
@@ -55,6 +65,7 @@ def write_results(
             "seconds": round(progress.seconds, 3),
             "trials_in_wave": len(progress.trials),
             "ms_per_image": round(1000 * progress.seconds / images / len(progress.trials), 4),
+            "ms_per_step": progress.ms_per_step,
             "peak_memory_mb": environment.peak_memory_mb(),
         },
     }

@@ -40,10 +40,13 @@ def run_opening(trial: Trial) -> str:
     return "\n".join([*lines, *_setup([trial])])
 
 
-def sweep_opening(trials: Sequence[Trial], list_trials: bool) -> str:
+def sweep_opening(trials: Sequence[Trial], search: Sequence[Trial], list_trials: bool) -> str:
+    """`search` has the trials that choose the learning rates first."""
     waves, images = split_into_waves(trials), sum(trial.stream.images for trial in trials)
     steps = len({step_key(trial) for trial in trials})
-    lines = [f"{trial.name}: {describe_steps(trial.recipe)}" for trial in trials] if list_trials else []
+    lines = [f"{trial.name}: {_planned_steps(trial)}" for trial in trials] if list_trials else []
+    if search:
+        lines.append(f"Tuning   {len(search)} trials first, on {sum(trial.stream.images for trial in search):,} images")
     lines += [
         f"Sweep    {len(trials)} trials in {len(waves)} waves, with {steps} kinds of step",
         f"Work     {sum(wave[0].stream.images for wave in waves):,} images to decode, {images:,} to predict",
@@ -52,6 +55,11 @@ def sweep_opening(trials: Sequence[Trial], list_trials: bool) -> str:
     if inexact := sum("No preset fits" in trial.recipe.origin for trial in trials):
         lines.append(f"Note     No preset fits {inexact} of the trials exactly; --dry_run lists why.")
     return "\n".join(lines)
+
+
+def _planned_steps(trial: Trial) -> str:
+    rates = trial.settings["tuning_rates"]
+    return f"the best learning_rate of {rates}" if rates else describe_steps(trial.recipe)
 
 
 def _setup(trials: Sequence[Trial]) -> list[str]:
@@ -77,6 +85,8 @@ def run_closing(results: Results) -> str:
     ]
     if results["status"] == "diverged":
         lines.append("\nThe run diverged: its outputs or weights are not finite. Lower learning_rate.")
+    if results["diagnostics"]:
+        lines.append("\ndiagnostics.csv has each image's loss and gradient norm. They are not private.")
     return "\n".join([*lines, *_unreadable(results), "", _guarantee(results)])
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from dptta_jax.data.catalog import TUNING_CORRUPTIONS
 from dptta_jax.experiment.preset_table import Preset, presets_csv
+from dptta_jax.experiment.recipe import LIMITS
 from dptta_jax.experiment.results import Results
 from dptta_jax.experiment.workdir import Workdir
 from dptta_jax.privacy.accounting import epsilon_for
@@ -28,23 +29,25 @@ def write_winners(workdir: Workdir, results: Sequence[Results], say: Callable[[s
         say("They were chosen on this data: a score on the same data flatters them, and ε does not cover the choice.")
 
 
+def merit(result: Results) -> float:
+    """A run that diverged never wins, however well it began."""
+    return result["mean_top1"] * (result["status"] == "finished")
+
+
 def _contests(results: Sequence[Results]) -> dict[Preset, list[tuple[Preset, float]]]:
     """For each cell of a preset table, its candidates with their mean top-1 over seeds."""
     top1 = defaultdict(list)
     for result in results:
         config, method = result["config"], result["config"]["method"]
-        if (
-            result["mean_top1"] is None
-            or config["mode"] == "source"
-            or (config["mode"] == "dp" and not config["epsilon"])
-        ):
+        has_a_cell = config["mode"] != "source" and (config["mode"] != "dp" or config["epsilon"])
+        if result["mean_top1"] is None or not has_a_cell or any(config[name] is not None for name in LIMITS):
             continue
         epsilon = float(f"{epsilon_for(config['noise_multiplier']):.4g}") if config["mode"] == "dp" else None
         shared = {
             name: config[name] for name in ("setting", "mode", "learning_rate", "clip_norm", "noise", "batch_size")
         }
         own = {"method": method["name"], "rho": method["rho"], "fisher_alpha": method["fisher_alpha"]}
-        top1[Preset(**shared, **own, epsilon=epsilon)].append(result["mean_top1"] * (result["status"] == "finished"))
+        top1[Preset(**shared, **own, epsilon=epsilon)].append(merit(result))
     contests = defaultdict(list)
     for preset, values in top1.items():
         cell = dataclasses.replace(preset, learning_rate=0.0, clip_norm=None, rho=None, fisher_alpha=None)

@@ -1,6 +1,7 @@
 """Groups trials. A wave shares one pass over the images; a cohort within it shares one compiled step."""
 
 import dataclasses
+import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -13,9 +14,10 @@ from dptta_jax.adapt.mesh import REPLICATED, mesh_for, place
 from dptta_jax.adapt.modes import build_step
 from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.runner import Runner
+from dptta_jax.adapt.state import DATA_AXIS
 from dptta_jax.data.loader import load_batches
 from dptta_jax.experiment import hosts
-from dptta_jax.experiment.outputs import summarise
+from dptta_jax.experiment.outputs import summarise, summarise_with_diagnostics
 from dptta_jax.experiment.plan import Trial, noise_epochs
 from dptta_jax.experiment.task import batching_for, build_method
 from dptta_jax.methods.eata import Anchor
@@ -45,7 +47,7 @@ def step_key(trial: Trial) -> Hashable:
     """Equal for trials that can share a compiled step."""
     settings = trial.settings
     method = (settings["method.name"], repr(trial.recipe.method_settings), trial.public, settings["data.preprocess"])
-    shape = (trial.task, settings["mode"], settings["batch_size"], settings["microbatch"])
+    shape = (trial.task, settings["mode"], settings["batch_size"], settings["microbatch"], settings["diagnostics"])
     noise = (settings["noise"], _horizon(trial), settings["noise_seed"] is None)
     return shape if settings["mode"] == "source" else (*shape, *method, *noise)
 
@@ -74,7 +76,10 @@ class Compiler:
             method = build_method(trial.recipe, task.num_classes, self._anchor(trial, network, mesh))
             batching = batching_for(settings, task.model.layout.inputs.shape)
             step = build_step(network, method, settings["mode"], batching, settings["noise"], _horizon(trial))
-            self._runners[key] = network, Runner(step, mesh, len(group), summarise)
+            # Where one trial's images do not fill a microbatch, as a small model's on an accelerator, several do.
+            together = max(1, batching.microbatch // math.ceil(batching.batch_size / mesh.shape[DATA_AXIS]))
+            report = summarise_with_diagnostics if settings["diagnostics"] else summarise
+            self._runners[key] = network, Runner(step, mesh, len(group), report, together)
         return self._runners[key]
 
     def _anchor(self, trial: Trial, network: Network, mesh: Mesh) -> Anchor | None:

@@ -7,9 +7,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dptta_jax.errors import UserError
 from dptta_jax.experiment import manifest
 from dptta_jax.experiment.config import flattened
+from dptta_jax.experiment.recipe import LIMITS
 from dptta_jax.experiment.results import Results, is_finished, read_results
 from dptta_jax.experiment.workdir import Workdir
 
@@ -38,6 +41,9 @@ class Comparison:
     @property
     def sample(self) -> Results:
         return next(iter(self.arms.values()))[0]
+
+    def by_rising_accuracy(self) -> list[tuple[Arm, list[Results]]]:
+        return sorted(self.arms.items(), key=lambda item: statistics.mean(run["mean_top1"] or 0 for run in item[1]))
 
 
 def read_workdirs(locations: Sequence[str]) -> tuple[list[Results], int]:
@@ -74,6 +80,13 @@ def mean_and_spread(values: Sequence[float]) -> tuple[float, float | None]:
     return statistics.mean(values), statistics.stdev(values) if len(values) > 1 else None
 
 
+def mean_curve(runs: Sequence[Results], points: int | None = None) -> tuple[list[int], list[float]]:
+    """Images seen, and top-1 in the window that ends there. Windows are joined so as to leave `points` at most."""
+    images, top1 = runs[0]["curve"]["images"], np.array([run["curve"]["top1"] for run in runs], float).mean(0)
+    groups = np.array_split(np.arange(len(images)), min(points or len(images), len(images)))
+    return [images[group[-1]] for group in groups], [float(top1[group].mean()) for group in groups]
+
+
 def _arms(runs: Sequence[Results]) -> dict[Arm, list[Results]]:
     cells = defaultdict(list)
     for run in runs:
@@ -87,7 +100,8 @@ def _arms(runs: Sequence[Results]) -> dict[Arm, list[Results]]:
         names = dict.fromkeys(name for detail in details for name in detail)
         differing = [name for name in names if len({str(detail.get(name)) for detail in details}) > 1]
         for run, detail in zip(members, details, strict=True):
-            arms[cell._replace(variant=", ".join(f"{name}={detail.get(name)}" for name in differing))].append(run)
+            shown = [name for name in names if (name in detail if name in LIMITS else name in differing)]
+            arms[cell._replace(variant=", ".join(f"{name}={detail.get(name)}" for name in shown))].append(run)
     return dict(arms)
 
 
@@ -96,4 +110,5 @@ def _details(run: Results) -> dict[str, Any]:
     if config["mode"] == "source":
         return {}
     shared = {name: config[name] for name in ("learning_rate", "clip_norm", "delta", "max_appearances")}
+    shared |= {name: config[name] for name in LIMITS if config[name] is not None}
     return shared | config["method"] | {"seeded_noise": config["noise_seed"] is not None}

@@ -51,7 +51,7 @@ def as_csv(table: Table) -> str:
     """A line for each cell, so that its numbers stay numbers."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*table.labels, "column", "mean_top1", "std", "runs", "diverged"])
+    writer.writerow([*table.labels, "column", f"mean_{table.quantity}", "std", "runs", "diverged"])
     for labels, scores in table.rows:
         for column, cell in zip(table.columns, scores, strict=True):
             if cell:
@@ -62,13 +62,13 @@ def as_csv(table: Table) -> str:
 
 def _texts(table: Table, escape: Callable[[str], str]) -> list[list[str]]:
     usual = max((cell.runs or 0 for _, scores in table.rows for cell in scores if cell), default=0)
-    rows = [[*labels, *(_cell(cell, usual) for cell in scores)] for labels, scores in table.rows]
+    rows = [[*labels, *(_cell(cell, usual, table.digits) for cell in scores)] for labels, scores in table.rows]
     return [[escape(" ".join(text.split())) for text in row] for row in ([*table.labels, *table.columns], *rows)]
 
 
-def _cell(cell: Score | None, usual_runs: int) -> str:
+def _cell(cell: Score | None, usual_runs: int, digits: int) -> str:
     if cell is None:
         return ""
-    spread = "" if cell.spread is None else f" ± {cell.spread:.1f}"
+    spread = "" if cell.spread is None else f" ± {cell.spread:.{digits}f}"
     fewer = f" (n = {cell.runs})" if cell.runs not in (None, usual_runs) else ""
-    return f"{cell.mean:.1f}{spread}{fewer}" + (f" ({cell.diverged} diverged)" if cell.diverged else "")
+    return f"{cell.mean:.{digits}f}{spread}{fewer}" + (f" ({cell.diverged} diverged)" if cell.diverged else "")

@@ -1,14 +1,15 @@
 """Puts the tables and plots together: their files, and one self-contained page."""
 
 import base64
+import functools
 import html
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from dptta_jax.experiment.results import Results
 from dptta_jax.experiment.summary import composition
-from dptta_jax.reporting import formats, paper, plots
-from dptta_jax.reporting.collect import Comparison, comparisons
-from dptta_jax.reporting.tables import accuracy_table, corruption_table
+from dptta_jax.experiment.workdir import Workdir
+from dptta_jax.reporting import formats, paper, plots, responses, tables
+from dptta_jax.reporting.collect import Comparison, comparisons, read_workdirs
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -21,6 +22,34 @@ th, td { padding: .25rem .6rem; border-bottom: 1px solid #ddd; white-space: nowr
 .name { text-align: left } .score { text-align: right }
 </style>
 <h1>Test-time adaptation report</h1>"""
+_KINDS = {"md": formats.as_markdown, "csv": formats.as_csv, "tex": formats.as_latex}
+_RESPONSES = ("learning_rate", "clip_norm", "max_gradient_norm", "max_loss")
+# A file's name, its heading, and what makes it: a table, a PNG, or None if the runs have nothing for it.
+_PARTS: list[tuple[str, str, Callable[[Comparison], tables.Table | bytes | None]]] = [
+    ("accuracy", "Accuracy", tables.accuracy_table),
+    ("epsilon", "Accuracy against ε", plots.epsilon_plot),
+    *((name, f"Accuracy against {name}", functools.partial(responses.response_plot, name)) for name in _RESPONSES),
+    ("stability", "Accuracy in each round", responses.stability_plot),
+    ("stream", "Accuracy along the stream", plots.stream_plot),
+    ("clipping", "Per-sample clipping against none", plots.clipping_plot),
+    ("corruptions", "By corruption", tables.corruption_table),
+    ("diagnostics", "Diagnostics (not private)", tables.diagnostics_table),
+    ("gradients", "Gradient norm against loss (not private)", plots.gradients_plot),
+    ("time", "Time", tables.time_table),
+    ("time", "Time by mode", plots.time_plot),
+]
+
+
+def write_report(locations: Sequence[str], folder: str | None = None) -> str:
+    """Returns what to print. The default folder is report/ in the first workdir."""
+    files, text = report_files(*read_workdirs(locations))
+    if not folder:
+        Workdir(locations[0]).remove("report")  # an earlier report may have had other protocols
+    out = Workdir(folder or f"{locations[0].rstrip('/')}/report")
+    for name, content in files.items():
+        with out.writing(name) as path:
+            path.write_bytes(content)
+    return f"{text}\n\nThe page is {out.location}/index.html"
 
 
 def report_files(results: Sequence[Results], unfinished: int) -> tuple[dict[str, bytes], str]:
@@ -36,20 +65,15 @@ def report_files(results: Sequence[Results], unfinished: int) -> tuple[dict[str,
         text += [f"## {formats.escape_markdown(title)}", *map(formats.escape_markdown, remarks)]
         if comparison.sample["mean_top1"] is None:
             continue
-        tables = {"accuracy": accuracy_table(comparison), "corruptions": corruption_table(comparison)}
-        images = {"epsilon": plots.epsilon_plot(comparison), "stream": plots.stream_plot(comparison)}
-        for name, table in tables.items():
-            for extension, write in (("md", formats.as_markdown), ("csv", formats.as_csv), ("tex", formats.as_latex)):
-                files[f"{name}{suffix}.{extension}"] = write(table).encode(errors="backslashreplace")
-        files |= {f"{name}{suffix}.png": image for name, image in images.items()}
-        text.append(formats.as_markdown(tables["accuracy"]))
-        page += [
-            formats.as_html(tables["accuracy"]),
-            _figure("Accuracy against ε", images["epsilon"]),
-            _figure("Accuracy along the stream", images["stream"]),
-            "<h3>By corruption</h3>",
-            formats.as_html(tables["corruptions"]),
-        ]
+        for name, heading, make in _PARTS:
+            part, stem = make(comparison), f"{name}{suffix}."
+            if isinstance(part, bytes):
+                files[stem + "png"] = part
+                page.append(_figure(heading, part))
+            elif part:
+                files |= {stem + kind: write(part).encode(errors="backslashreplace") for kind, write in _KINDS.items()}
+                page += [f"<h3>{heading}</h3>", formats.as_html(part)]
+                text += [formats.as_markdown(part)] * (name != "corruptions")
     return files | {"index.html": "\n".join(page).encode(errors="backslashreplace")}, "\n\n".join(text)
 
 

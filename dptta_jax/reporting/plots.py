@@ -1,92 +1,103 @@
-"""The report's plots, as PNG: a panel for each method."""
+"""Plots that set the modes side by side. Each shows an arm's best variant, and is None where it has nothing to show."""
 
-import io
+import functools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
 
-from dptta_jax.reporting.collect import Arm, Comparison
-from dptta_jax.reporting.tables import Score, arm_name, score
+from dptta_jax.experiment.results import Results
+from dptta_jax.reporting import canvas
+from dptta_jax.reporting.collect import Arm, Comparison, mean_curve
+from dptta_jax.reporting.tables import arm_name, best_variants, can_compare_times, mode_name, score, step_time
 
-_STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 10}
-_COLOURS = {
-    "correlated": "#0072B2", "independent": "#D55E00", "clip": "#009E73", "batch_clip": "#E69F00", "plain": "#CC79A7",
-    "source": "#555555",
-}  # fmt: skip
-_DASHES = {"source": ":", "plain": "-.", "batch_clip": (0, (6, 3)), "clip": "--"}
+Arms = dict[Arm, list[Results]]
+_MOST_DOMAINS_MARKED = 20
 
 
-def epsilon_plot(comparison: Comparison) -> bytes:
-    """Where a cell has several variants, this shows the best."""
+def epsilon_plot(comparison: Comparison) -> bytes | None:
+    budgets = {arm.epsilon for arm in comparison.arms if math.isfinite(arm.epsilon)}
 
-    def draw(axes: Axes, arms: Sequence[Arm]) -> None:
-        curves: dict[str, dict[float, Score]] = defaultdict(dict)
-        for arm in arms:
-            if (found := score(comparison.arms[arm])) and (arm.mode != "dp" or math.isfinite(arm.epsilon)):
-                curve = curves[arm.noise or arm.mode]
-                curve[arm.epsilon] = max(found, curve.get(arm.epsilon, found), key=lambda cell: cell.mean)
-        for name, curve in curves.items():
-            means, spreads = [cell.mean for cell in curve.values()], [cell.spread or 0 for cell in curve.values()]
-            if name in _DASHES:
-                axes.axhline(means[0], color=_COLOURS[name], linestyle=_DASHES[name], linewidth=1.3, label=name)
-            else:
-                axes.errorbar(
-                    list(curve), means, spreads, color=_COLOURS[name], marker="o", capsize=3, label=f"dp, {name}"
-                )
-        ticks = sorted({arm.epsilon for arm in arms if math.isfinite(arm.epsilon)})
-        axes.set(xscale="log" if ticks else "linear", xlabel="ε (lower is more private)", ylabel="mean top-1 (%)")
-        axes.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])
-        axes.minorticks_off()
+    def draw(arms: Arms, axes: Axes) -> None:
+        scores = {arm: found for arm, runs in arms.items() if (found := score(runs))}
+        for noise in sorted({arm.noise for arm in scores if arm.epsilon in budgets}):
+            curve = [arm for arm in scores if arm.noise == noise and arm.epsilon in budgets]
+            points = [(arm.epsilon, scores[arm].mean, scores[arm].spread or 0) for arm in curve]
+            style = {"color": canvas.colour(curve[0]), "marker": "o", "capsize": 3, "label": f"dp, {noise}"}
+            axes.errorbar(*zip(*points, strict=True), **style)  # type: ignore[arg-type]
+        for arm in scores:
+            if arm.mode != "dp":
+                canvas.draw_level(axes, arm, scores[arm].mean, arm.mode)
+        canvas.log_ticks(axes, budgets, "ε (lower is more private)")
+        axes.set_ylabel("mean top-1 (%)")
 
-    return _panels(comparison, draw)
+    return _by_method(best_variants(comparison), draw) if budgets else None
 
 
-def stream_plot(comparison: Comparison) -> bytes:
-    """Shows the baselines and the smallest and largest ε, each in its best variant."""
+def stream_plot(comparison: Comparison) -> bytes | None:
+    """Shows the baselines, and the smallest and largest ε."""
+    sample = comparison.sample
 
-    def draw(axes: Axes, arms: Sequence[Arm]) -> None:
+    def draw(arms: Arms, axes: Axes) -> None:
         budgets = [arm.epsilon for arm in arms if arm.mode == "dp"] or [math.inf]
-        scored = sorted((found.mean, arm) for arm in arms if (found := score(comparison.arms[arm])))
-        for arm in sorted({arm._replace(variant=""): arm for _, arm in scored}.values()):
-            if arm.mode == "dp" and arm.epsilon not in (min(budgets), max(budgets)):
-                continue
-            runs = comparison.arms[arm]
-            top1 = np.array([run["curve"]["top1"] for run in runs], float).mean(0)
-            dashes = _DASHES.get(arm.mode, "-" if arm.epsilon == min(budgets) else (0, (1, 1)))
-            style: dict[str, Any] = {"color": _COLOURS[arm.noise or arm.mode], "linestyle": dashes, "linewidth": 1.2}
-            label = arm_name(arm._replace(method="", variant=""))
-            axes.plot(runs[0]["curve"]["images"], top1, marker="o" * (len(top1) == 1), label=label, **style)
-        sample = comparison.sample
-        if sample["config"]["data"]["order"] != "mixed" and len(sample["domains"]) <= 20:
+        for arm, runs in arms.items():
+            if arm.mode != "dp" or arm.epsilon in (min(budgets), max(budgets)):
+                images, top1 = mean_curve(runs)
+                dashes = canvas.DASHES.get(arm.mode, "-" if arm.epsilon == min(budgets) else (0, (1, 1)))
+                marker, label = "o" * (len(top1) == 1), mode_name(arm)
+                axes.plot(images, top1, color=canvas.colour(arm), ls=dashes, lw=1.2, marker=marker, label=label)
+        if sample["config"]["data"]["order"] != "mixed" and len(sample["domains"]) <= _MOST_DOMAINS_MARKED:
             for edge in np.cumsum([domain["images"] for domain in sample["domains"][:-1]]):
                 axes.axvline(edge, color="#e4e4e4", linewidth=0.8, zorder=0)
-        axes.set(xlabel="images seen", ylabel="top-1 in a window (%)")
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        canvas.label_stream_axes(axes)
 
-    return _panels(comparison, draw)
+    return _by_method(best_variants(comparison), draw)
 
 
-def _panels(comparison: Comparison, draw: Callable[[Axes, Sequence[Arm]], None]) -> bytes:
-    methods = sorted({arm.method for arm in comparison.arms} - {""}) or [""]
-    columns, rows = min(len(methods), 3), math.ceil(len(methods) / 3)
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(3.6 * columns + 4, 3.6 * rows), layout="constrained")
-        panels = list(figure.subplots(rows, columns, sharey=True, squeeze=False).flat)
-        legend: dict[str, Any] = {}
-        for axes, method in zip(panels, methods, strict=False):
-            draw(axes, [arm for arm in comparison.arms if arm.method in (method, "")])
-            axes.set_title(method)
-            legend |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-        for axes in panels[len(methods) :]:
-            axes.set_visible(False)
-        figure.legend(list(legend.values()), list(legend), loc="outside right center", frameon=False)
-        image = io.BytesIO()
-        figure.savefig(image, format="png", dpi=120)
-    return image.getvalue()
+def clipping_plot(comparison: Comparison) -> bytes | None:
+    """What per-sample clipping gains over none, in each domain."""
+    arms, names = best_variants(comparison), [domain["name"] for domain in comparison.sample["domains"]]
+    pairs = [(arm, plain) for arm in arms if arm.mode == "clip" and (plain := arm._replace(mode="plain")) in arms]
+
+    def draw(clip: Arm, plain: Arm, axes: Axes) -> None:
+        both = [(score(arms[clip], domain), score(arms[plain], domain)) for domain in [*range(len(names)), None]]
+        gains = [one.mean - other.mean if one and other else math.nan for one, other in both]
+        axes.bar(range(len(gains)), gains, color=[canvas.colour(clip if gain > 0 else plain) for gain in gains])
+        axes.set_xticks(range(len(gains)), [*names, "mean"], rotation=60, ha="right", rotation_mode="anchor")
+        axes.axhline(0, color="black", linewidth=0.8)
+        axes.set_ylabel("clip − plain (points)")
+
+    panels = {pair[0].method: functools.partial(draw, *pair) for pair in pairs}
+    return canvas.render(panels) if panels and len(names) <= _MOST_DOMAINS_MARKED else None
+
+
+def gradients_plot(comparison: Comparison) -> bytes | None:
+    def draw(arm: Arm, found: Results, axes: Axes) -> None:
+        axes.scatter(found["sample"]["loss"], found["sample"]["gradient_norm"], 5, canvas.colour(arm), alpha=0.4)
+        axes.set(xlabel=f"loss (rank correlation {found['rank_correlation']:.2f})", ylabel="gradient norm")
+        axes.set_yscale("log")
+
+    panels = {
+        arm_name(arm): functools.partial(draw, arm, found)
+        for arm, runs in best_variants(comparison).items()
+        if (found := runs[0]["diagnostics"]) and found["rank_correlation"] is not None
+    }
+    return canvas.render(panels, sharey=False) if panels else None
+
+
+def time_plot(comparison: Comparison) -> bytes | None:
+    def draw(arms: Arms, axes: Axes) -> None:
+        for position, (arm, runs) in enumerate(arms.items()):
+            found = step_time(runs)
+            axes.bar(position, found.mean, yerr=found.spread, color=canvas.colour(arm), label=mode_name(arm))
+        axes.set(xticks=[], ylabel="ms a batch")
+
+    return _by_method(best_variants(comparison), draw) if can_compare_times(comparison) else None
+
+
+def _by_method(arms: Arms, draw: Callable[[Arms, Axes], None]) -> bytes | None:
+    """A panel for each method, each with the source model."""
+    methods = sorted({arm.method for arm in arms} - {""}) or [""]
+    own = {method: {arm: runs for arm, runs in arms.items() if arm.method in (method, "")} for method in methods}
+    return canvas.render({method: functools.partial(draw, own[method]) for method in methods}) if arms else None

@@ -8,12 +8,10 @@ from tests.experiment.interruptions import signalled_at
 from tests.helpers import results, run, run_sweep, weights
 
 
-def test_each_trial_equals_its_single_run_and_one_decoding_serves_all(tmp_path, tiny, monkeypatch):
-    fields, loads, load_batches = (
-        tiny | {"noise_seed": 3, "export_model": True, "noise": "correlated"},
-        [],
-        loop.load_batches,
-    )
+@pytest.mark.parametrize("microbatch", [1, 32])  # trials in turn, and several at once
+def test_each_trial_equals_its_single_run_and_one_decoding_serves_all(tmp_path, tiny, monkeypatch, microbatch):
+    fields = tiny | {"noise_seed": 3, "export_model": True, "noise": "correlated", "microbatch": microbatch}
+    loads, load_batches = [], loop.load_batches
     monkeypatch.setattr(loop, "load_batches", lambda *given, **named: loads.append(1) or load_batches(*given, **named))
     trials = run_sweep(
         tmp_path / "sweep", fields, {"mode": "dp,plain", "epsilon": "1,5,10", "setting": "continual,episodic"}

@@ -12,6 +12,7 @@ from dptta_jax.models.hub import PAPER_MODEL
 from dptta_jax.privacy.accounting import composed_epsilon
 from dptta_jax.reporting.collect import comparisons, read_workdirs
 from dptta_jax.reporting.page import report_files
+from dptta_jax.reporting.tables import best_variants
 from tests import helpers
 
 
@@ -89,3 +90,28 @@ def test_names_stay_text_in_every_format(runs):
 def test_a_folder_that_is_no_workdir_is_refused(tmp_path):
     with pytest.raises(UserError, match="not the workdir"):
         report.main([str(tmp_path)])
+
+
+@pytest.mark.parametrize(
+    ("fields", "grid", "expected"),
+    [
+        ({"diagnostics": True}, {"mode": "batch_clip,clip", "clip_norm": "0.1,1"}, {"clip_norm", "gradients"}),
+        ({"mode": "plain"}, {"max_loss": "None,1,2"}, {"max_loss"}),
+        (
+            {"data.rounds": 2},
+            {"mode": "plain,clip", "learning_rate": "0.1,1"},
+            {"learning_rate", "stability", "clipping"},
+        ),
+        ({"trials_per_wave": 1}, {"mode": "plain,dp"}, {"time", "epsilon"}),
+    ],
+)
+def test_the_plots_follow_what_a_sweep_varies(tmp_path, tiny, fields, grid, expected):
+    helpers.run_sweep(tmp_path, tiny | fields, grid, "--report")
+    assert {path.stem for path in tmp_path.glob("report/*.png")} == expected | {"stream"}
+
+
+def test_a_filtered_run_never_passes_for_its_mode(runs):
+    runs[-1]["config"] |= {"mode": "plain", "epsilon": None, "max_loss": 1.0}
+    [comparison] = comparisons(runs)
+    assert [arm.variant for arm in comparison.arms if arm.mode == "plain"] == ["max_loss=1.0"]
+    assert {arm.mode for arm in best_variants(comparison)} == {"source", "dp"}
