@@ -1,11 +1,18 @@
-"""The docs' examples run, and imports point one way."""
+"""The docs' examples and commands run, and imports point one way."""
 
+import ast
+import importlib
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
-from dptta_jax import main, sweep
+from dptta_jax import audit
+from dptta_jax.adapt.modes import MODES
+from dptta_jax.data.catalog import CORRUPTIONS, TUNING_CORRUPTIONS
+from tests import helpers
 from tests.helpers import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -28,19 +35,68 @@ def test_python_examples_run_with_their_assertions(page, tmp_path, monkeypatch):
     exec(compile("\n".join(blocks(page, "python")), page, "exec"), {})
 
 
-def test_commands_that_need_no_outside_file_are_accepted():
-    lines = [
-        line for page in PAGES for block in blocks(page, "bash") for line in block.replace("\\\n", "").splitlines()
-    ]
-    found = {match.groups() for line in lines if (match := re.search(r"python -m dptta_jax\.(main|sweep) (.*)", line))}
-    runnable = [
-        (name, words) for name, words in found if not re.search(r"=(/|tfds:|runs/tune/|google/|\w+\.py:)", words)
-    ]
-    assert runnable
-    for name, words in runnable:
-        {"main": main, "sweep": sweep}[name].main(
-            [*shlex.split(words, comments=True), "--dry_run", "--config.data.limit=8"]
-        )
+def documented_commands():
+    """Those of the pages, and those at the top of each config file."""
+    texts = [block for page in PAGES for block in blocks(page, "bash")]
+    texts += [ast.get_docstring(ast.parse(path.read_text())) for path in ROOT.glob("configs/**/*.py")]
+    lines = "\n".join(texts).replace("\\\n", " ")
+    found = re.findall(r"python (-m dptta_jax\.(?:main|sweep|audit) .*|launch/.*)", lines)
+    return sorted({" ".join(command.split()) for command in found})
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    """A small version of each file that the commands name."""
+    root = tmp_path_factory.mktemp("docs")
+    for name in (*CORRUPTIONS, *TUNING_CORRUPTIONS):
+        helpers.write_class_folders(root / "imagenet-c" / name / "5", 4)
+    (root / "labels.csv").write_text("file,label\n000.png,bee\n")
+    photos = helpers.write_class_folders(root / "photos", 4, seed=1)
+    return {
+        "/data/imagenet-c": root / "imagenet-c",
+        "/data/labels.csv": root / "labels.csv",
+        "runs/tune/presets.csv": ROOT / "dptta_jax/experiment/demo_presets.csv",
+        "examples/": f"{ROOT}/examples/",
+    } | dict.fromkeys(("/data/scans", "/data/photos", "/data/train-sample"), photos)
+
+
+@pytest.mark.parametrize("command", documented_commands())
+def test_documented_commands_are_accepted(command, stand_ins, tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    if command.startswith("launch/"):
+        script, *words = shlex.split(command)
+        dry_run = [sys.executable, ROOT / script, "--dry_run", *words]
+        assert "dptta_jax.sweep" in subprocess.run(dry_run, check=True, capture_output=True, text=True).stdout
+        return
+    for name, path in stand_ins.items():
+        command = command.replace(name, str(path))
+    _, module, *words = shlex.split(command, comments=True)
+    words += ["--config.data.limit=8", *[f"--config.model={tiny_model}"] * ("data.source" in command)]
+    if module == "dptta_jax.audit":  # it has no dry run
+        monkeypatch.setattr(audit, "attack", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            audit.main(words)
+    else:
+        importlib.import_module(module).main([*words, "--dry_run"])
+    assert "Model " in capsys.readouterr().out
+
+
+def test_the_worked_example_is_one_short_file_and_runs_in_every_mode(tmp_path, tiny):
+    path = ROOT / "examples/rpl.py"
+    assert blocks(ROOT / "docs/adding-a-method.md", "python") == [path.read_text()]
+    fields = tiny | {"method.name": f"{path}:rpl", "method.q": 0.5, "export_model": True, "clip_norm": 0.01}
+    trials = helpers.run_sweep(tmp_path, fields, {"mode": ",".join(MODES)})
+    assert [helpers.results(trial)["status"] for trial in trials] == ["finished"] * len(MODES)
+    assert len({helpers.weights(trial).tobytes() for trial in trials}) == len(MODES)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]
 
 
 def test_imports_point_one_way():

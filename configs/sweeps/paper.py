@@ -1,7 +1,7 @@
 """The paper's 70 settings, each over 5 seeds. They are the paper's own when the data is ImageNet-C.
 
 python -m dptta_jax.sweep --config=configs/sweeps/paper.py --workdir=runs/paper \
-    --config.data.source=/data/imagenet-c --config.method.fisher_data=/data/imagenet/train-sample
+    --config.data.source=/data/imagenet-c --config.method.fisher_data=/data/train-sample
 
 `method.fisher_data` is for the two plain EATA settings; the other methods ignore it.
 """

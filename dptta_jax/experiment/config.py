@@ -1,5 +1,6 @@
 """Config files in, checked settings out. Settings are a flat dict by dotted name, such as `data.source`."""
 
+import functools
 import runpy
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +19,9 @@ BUILT_IN = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE
 
 def default_config() -> ml_collections.ConfigDict:
     """The config that a config file starts from. `python -m dptta_jax.main --help` explains its fields."""
-    return ml_collections.ConfigDict(nested(default_settings()), type_safe=False)  # `checked` does the checking
+    # `checked` does the checking; and a `sweep` must stay a dict, since a ConfigDict refuses its dotted keys.
+    lenient = functools.partial(ml_collections.ConfigDict, type_safe=False, convert_dict=False)
+    return lenient({name: lenient(v) if isinstance(v, dict) else v for name, v in nested(default_settings()).items()})
 
 
 def default_settings() -> Settings:

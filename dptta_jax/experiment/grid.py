@@ -6,7 +6,7 @@ from typing import Any
 
 from dptta_jax.errors import UserError
 from dptta_jax.experiment.config import Settings, flattened, updated
-from dptta_jax.methods.registry import default_settings, find_method
+from dptta_jax.methods.registry import METHODS, default_settings, find_method
 
 MAX_TRIALS = 100_000
 
@@ -15,9 +15,10 @@ def expand(base: Settings, grids: Sequence[Mapping[str, Any]], axes: Mapping[str
     """The union of `grids`, each a dict from field to values. `axes` are set in every grid, in place of its own."""
     if not isinstance(grids, list | tuple) or not all(isinstance(grid, dict) for grid in grids):
         raise UserError("config.sweep must be a dict from field to values, or a list of such dicts.")
-    trials = []
+    trials, methods = [], set()
     for grid in grids:
         values = {name: list(v) if isinstance(v, list | tuple | range) else [v] for name, v in flattened(grid).items()}
+        methods |= {name for name in values.get("method.name", ()) if name in METHODS}  # `axes` may narrow them
         values |= axes
         if empty := [name for name, choices in values.items() if not choices]:
             raise UserError(f"The sweep gives no values for {empty[0]}. Give at least one.")
@@ -25,14 +26,14 @@ def expand(base: Settings, grids: Sequence[Mapping[str, Any]], axes: Mapping[str
             trials.append(updated(base, dict(zip(values, point, strict=True))))
             if len(trials) > MAX_TRIALS:
                 raise UserError(f"The sweep has over {MAX_TRIALS:,} trials. Use a smaller grid.")
-    return _with_own_method_settings(trials)
+    return _with_own_method_settings(trials, methods | {trial["method.name"] for trial in trials})
 
 
-def _with_own_method_settings(trials: list[Settings]) -> list[Settings]:
+def _with_own_method_settings(trials: list[Settings], methods: set[str]) -> list[Settings]:
     """In a sweep over methods, a setting such as `method.rho` is for those that have it. One that none has is left
     in place, to be refused.
     """
-    own = {name: set(default_settings(find_method(name))) for name in {trial["method.name"] for trial in trials}}
+    own = {name: set(default_settings(find_method(name))) for name in methods}
     some = set().union(*own.values())
     return [
         trial | {f"method.{key}": None for key in some - own[trial["method.name"]] if f"method.{key}" in trial}

@@ -128,7 +128,8 @@ def test_a_non_finite_image_is_dropped_outside_dp_too():
 @pytest.mark.parametrize("microbatch", [1, 3])
 def test_an_image_over_a_limit_counts_as_absent(microbatch):
     run = Driver(toy_method("deyo", plpd_threshold=-1), "plain", microbatch=microbatch)
-    everything, _, passed = run.step(IMAGES)
-    delta, _, kept = run.start(max_gradient_norm=float(np.linalg.norm(everything))).step(IMAGES)
+    passed = run.step(IMAGES)[2]
+    norms = [np.linalg.norm(run.start().step(IMAGES, np.arange(8) == slot)[0]) for slot in np.flatnonzero(passed)]
+    delta, _, kept = run.start(max_gradient_norm=np.mean(norms)).step(IMAGES)
     assert 0 < kept.sum() < passed.sum()
     np.testing.assert_allclose(delta, run.start().step(IMAGES, kept)[0], atol=1e-6)

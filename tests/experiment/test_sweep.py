@@ -82,3 +82,8 @@ def test_a_dry_run_lists_the_trials_and_writes_nothing(tmp_path, capsys, name, c
 def test_a_bad_grid_is_refused(tmp_path, tiny, grid, message):
     with pytest.raises(UserError, match=message):
         run_sweep(tmp_path, tiny, grid)
+
+
+def test_a_sweep_over_methods_can_be_narrowed_to_one_that_lacks_anothers_setting(capsys):
+    sweep.main(["--config=demo_presets", "--config.method.name=sar", "--config.data.limit=8", "--dry_run"])
+    assert "Sweep " in capsys.readouterr().out
