@@ -85,7 +85,7 @@ def _best_peer_microbatch(flags: argparse.Namespace, base: Case) -> int:
     times = [found.median for found in in_turns(sides, 1, flags.warm_ups)]
     print(
         "The peer's ms an image, by microbatch:",
-        {size: round(ms / batch) for size, ms in zip(sizes, times, strict=True)},
+        {size: round(ms / batch, 2) for size, ms in zip(sizes, times, strict=True)},
     )
     return sizes[int(np.argmin(times))]
 

@@ -28,7 +28,8 @@ class Measured:
         return statistics.median(self.ms)
 
     def __str__(self) -> str:
-        return f"{self.median:,.0f} ({min(self.ms):,.0f} to {max(self.ms):,.0f})"
+        style = ",.1f" if self.median < 1000 else ",.0f"
+        return f"{self.median:{style}} ({min(self.ms):{style}} to {max(self.ms):{style}})"
 
     def distance_to(self, other: "Measured") -> float:
         return float(np.linalg.norm(self.update - other.update) / np.linalg.norm(self.update))
