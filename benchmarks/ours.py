@@ -36,16 +36,18 @@ def prepare(case: Case) -> Side:
     compiled = runner.step.lower(state, params, hypers, put_batch(images, real, mesh)).compile()
     seconds = time.perf_counter() - start
 
-    def step() -> int:
+    def turn() -> int:
         nonlocal state
-        state, info = jax.block_until_ready(compiled(state, params, hypers, put_batch(images, real, mesh)))
+        for _ in range(case.steps_a_turn):
+            state, info = compiled(state, params, hypers, put_batch(images, real, mesh))
+        jax.block_until_ready(state)
         return int(np.asarray(info.kept).sum())
 
     def device_peak_mb() -> float | None:
         stats = jax.local_devices()[0].memory_stats()
         return stats["peak_bytes_in_use"] / 2**20 if stats else None
 
-    return Side(step, lambda: network.tensors(runner.get(state.learner.last_update)[0]), device_peak_mb, seconds)
+    return Side(turn, lambda: network.tensors(runner.get(state.learner.last_update)[0]), device_peak_mb, seconds)
 
 
 if __name__ == "__main__":

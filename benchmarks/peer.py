@@ -7,7 +7,6 @@ import re
 import warnings
 from pathlib import Path
 
-import numpy as np
 import timm
 import torch
 from opacus import GradSampleModule
@@ -89,8 +88,8 @@ class Peer:
                 p.data.copy_(value)
         return len(losses)
 
-    def step(self, pixels: np.ndarray) -> int:
-        batch = torch.from_numpy(pixels).to(DEVICE).permute(0, 3, 1, 2)
+    def step(self, pixels: torch.Tensor) -> int:
+        batch = pixels.to(DEVICE, non_blocking=True).permute(0, 3, 1, 2)
         parts, kept = batch.split(self.case.microbatch or len(batch)), 0
         for number, part in enumerate(parts, 1):
             kept += self.backward(part / 127.5 - 1)
@@ -100,15 +99,21 @@ class Peer:
             if number == len(parts):
                 self.update = {name: p.grad.clone() for name, p in self.adapted.items()}
             self.optimizer.zero_grad()
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
         return kept
 
 
 def prepare(case: Case) -> Side:
-    peer, images = Peer(case), case.images()
+    peer, images = Peer(case), torch.from_numpy(case.images())
+    images = images.pin_memory() if DEVICE == "cuda" else images
+
+    def turn() -> int:
+        kept = [peer.step(images) for _ in range(case.steps_a_turn)]
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        return kept[-1]
+
     return Side(
-        lambda: peer.step(images),
+        turn,
         lambda: {name: value.cpu().numpy() for name, value in peer.update.items()},
         lambda: torch.cuda.max_memory_allocated() / 2**20 if DEVICE == "cuda" else None,
     )

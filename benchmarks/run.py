@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--architecture", default="vit_base_patch16_224")
     parser.add_argument("--batch_size", type=int, default=64)
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
-    parser.add_argument("--repeats", type=int, help="timed steps (default: 3 on a CPU, else 30)")
+    parser.add_argument("--repeats", type=int, help="timed turns (default: 3 of one step on a CPU, else 5 of 20 steps)")
     parser.add_argument("--peer_python", default=sys.executable, help="if the peer has an environment of its own")
     parser.add_argument("--peer_microbatch", type=int, help="default: the fastest that a short search finds")
     parser.add_argument("--no_peer", action="store_true", help="time our side alone, as is always done on a TPU")
@@ -45,13 +45,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         backend = probe("write_workload", folder, flags.architecture, flags.batch_size)
         # On a CPU a step takes most of a minute, against which the first one's lazy set-up is small.
-        flags.warm_ups, flags.search_batch = (0, 16) if backend == "cpu" else (3, flags.batch_size)
-        flags.repeats = flags.repeats or (3 if backend == "cpu" else 30)
+        flags.warm_ups, flags.search_batch = (0, 16) if backend == "cpu" else (1, flags.batch_size)
+        flags.repeats = flags.repeats or (3 if backend == "cpu" else 5)
+        base = Case(folder, "tent", "dp", flags.batch_size, flags.dtype, steps_a_turn=1 if backend == "cpu" else 20)
         flags.one_at_a_time = backend == "tpu"  # only one process can hold a TPU
         flags.no_peer |= backend == "tpu"
         print(f"{flags.architecture}, batch {flags.batch_size}, {flags.dtype}, on {backend}. Times: median (range).")
         for name in flags.parts or PARTS:
-            for number, row in enumerate(PARTS[name](flags, Case(folder, "tent", "dp", flags.batch_size, flags.dtype))):
+            for number, row in enumerate(PARTS[name](flags, base)):
                 line = f"| {' | '.join(row)} |"
                 print(line if number else f"\n{line}\n|{'---|' * len(row)}", flush=True)
 

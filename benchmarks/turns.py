@@ -45,7 +45,7 @@ def in_turns(sides: list[tuple[str, str, Case]], repeats: int, warm_ups: int) ->
             command = [python, str(Path(__file__).parent / script), json.dumps(case._asdict())]
             workers.append(stack.enter_context(subprocess.Popen(command, **pipes)))
             ready.append(_ask(workers[-1], None))
-        rounds = [[_ask(worker, "step") for worker in workers] for _ in range(warm_ups + repeats)][warm_ups:]
+        rounds = [[_ask(worker, "turn") for worker in workers] for _ in range(warm_ups + repeats)][warm_ups:]
         results, path = [], f"{sides[0][2].folder}/update.npz"
         for worker, first, steps in zip(workers, ready, zip(*rounds, strict=True), strict=True):
             memory = _ask(worker, path)

@@ -1,4 +1,4 @@
-"""How a side of the benchmark runs: in its own process, taking one step each time that it is asked."""
+"""How a side of the benchmark runs: in its own process, taking one turn each time that it is asked."""
 
 import json
 import resource
@@ -23,27 +23,30 @@ class Case(NamedTuple):
     microbatch: int | None = None
     noise: str = "independent"
     logit_scale: float = 1.0
+    steps_a_turn: int = 1  # with several, the next batch travels while the device works, as in a real run
 
     def images(self) -> np.ndarray:
         return np.array(np.load(f"{self.folder}/images.npy", mmap_mode="r")[: self.batch_size])
 
 
 class Side(NamedTuple):
-    step: Callable[[], int]  # returns when the device is done, with the count of kept images
+    turn: Callable[[], int]  # returns when the device is done, with the count of images that its last step kept
     update: Callable[[], dict[str, np.ndarray]]  # the last Δ, by tensor
     device_peak_mb: Callable[[], float | None]
     compile_seconds: float = 0.0
 
 
 def serve(prepare: Callable[[Case], Side]) -> None:
-    """Answers each line of standard input: `step`, or the path at which to save Δ."""
-    side = prepare(Case(**json.loads(sys.argv[1])))
+    """Answers each line of standard input: `turn`, or the path at which to save Δ."""
+    case = Case(**json.loads(sys.argv[1]))
+    side = prepare(case)
     print(json.dumps({"compile_seconds": side.compile_seconds}), flush=True)
     for line in sys.stdin:
-        if line.strip() == "step":
+        if line.strip() == "turn":
             start = time.perf_counter()
-            kept = side.step()
-            print(json.dumps({"ms": 1000 * (time.perf_counter() - start), "kept": kept}), flush=True)
+            kept = side.turn()
+            ms = 1000 * (time.perf_counter() - start) / case.steps_a_turn
+            print(json.dumps({"ms": ms, "kept": kept}), flush=True)
         else:
             np.savez(line.strip(), **side.update())
             print(json.dumps({"peak_mb": peak_memory_mb(), "device_peak_mb": side.device_peak_mb()}), flush=True)

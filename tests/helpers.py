@@ -126,8 +126,9 @@ def assert_same_run(first, second, tolerance=0.0):
 
 def toy_predict(params, images):
     """A confident ten-class model with one norm. It compiles in a moment."""
-    hidden = images.reshape(len(images), -1) / 255 @ params["first"]
-    return 3 * (jax.nn.standardize(hidden) * params["norm"]["scale"] + params["norm"]["bias"]) @ params["last"]
+    with jax.default_matmul_precision("highest"):  # a GPU's default is coarser than the tests' tolerances
+        hidden = images.reshape(len(images), -1) / 255 @ params["first"]
+        return 3 * (jax.nn.standardize(hidden) * params["norm"]["scale"] + params["norm"]["bias"]) @ params["last"]
 
 
 def toy_params():

@@ -1,7 +1,6 @@
 """Multi-head self-attention, fused where the backend has a kernel for it."""
 
-import functools
-from typing import Any
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
@@ -18,7 +17,23 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(value.dtype), value, precision=precision)
 
 
-attend_fused = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+def attend_fused(
+    query: jax.Array, key: jax.Array, value: jax.Array, implementation: Literal["cudnn", "xla"] = "cudnn"
+) -> jax.Array:
+    """`attend` by cuDNN's kernel. JAX differentiates it only for an even count of tokens, so a masked one is added."""
+    tokens = query.shape[1]
+    if tokens % 2 == 0:
+        return jax.nn.dot_product_attention(query, key, value, implementation=implementation)
+
+    def lengths(count: int) -> jax.Array:  # a constant, tied to the query because some JAX versions must vmap it too
+        return jnp.where(query[:, 0, 0, 0] > 0, count, count).astype(jnp.int32)
+
+    return jax.nn.dot_product_attention(
+        *(jnp.pad(x, ((0, 0), (0, 1), (0, 0), (0, 0))) for x in (query, key, value)),
+        query_seq_lengths=lengths(tokens + 1),
+        key_value_seq_lengths=lengths(tokens),
+        implementation=implementation,
+    )[:, :tokens]
 
 
 def fused_attention_works(tokens: int, heads: int, features: int, dtype: str) -> bool:

@@ -78,6 +78,7 @@ def test_activation_memory_is_flat_in_the_batch_size(tiny_model):
     assert large - small < 144 * one_image and unsplit > 4 * large
 
 
+@pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
 def test_work_on_each_device_falls_in_proportion(tiny_model):
     flops = {
         n: compiled(on_vit(tiny_model, batch=256, microbatch=256, devices=n), 256).cost_analysis()["flops"]

@@ -1,3 +1,4 @@
+import functools
 import json
 
 import jax
@@ -131,10 +132,18 @@ def test_fused_attention_is_used_only_where_it_gives_the_right_gradients(tmp_pat
     folder, images = str(write_timm_model(tmp_path, depth=2)), random_images(2)
     expected = logits_of(load_model(folder, "bfloat16"), images)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert not load_model(folder, "bfloat16").layout.spec.fused_attention  # there is no cuDNN here
+    assert load_model(folder, "bfloat16").layout.spec.fused_attention == (jax.devices()[0].platform == "gpu")
+    without_cudnn = functools.partial(attention.attend_fused, implementation="xla")
     monkeypatch.setattr(attention, "attend_fused", lambda query, key, value: value)
     assert not load_model(folder, "bfloat16").layout.spec.fused_attention
-    monkeypatch.setattr(attention, "attend_fused", jax.nn.dot_product_attention)
+    monkeypatch.setattr(attention, "attend_fused", without_cudnn)
     fused = load_model(folder, "bfloat16")
     assert fused.layout.spec.fused_attention
     np.testing.assert_allclose(logits_of(fused, images), expected, atol=0.02)
+
+
+@pytest.mark.parametrize("tokens", [4, 5])
+def test_fused_attention_ignores_the_token_that_it_adds(tokens):
+    inputs = jax.random.normal(jax.random.key(0), (3, 2, tokens, 2, 8))
+    with jax.default_matmul_precision("highest"):
+        np.testing.assert_allclose(attention.attend_fused(*inputs, "xla"), attention.attend(*inputs), atol=1e-5)
