@@ -43,12 +43,12 @@ def run_opening(trial: Trial) -> str:
 def sweep_opening(trials: Sequence[Trial], search: Sequence[Trial], list_trials: bool) -> str:
     """`search` has the trials that choose the learning rates first."""
     waves, images = split_into_waves(trials), sum(trial.stream.images for trial in trials)
-    steps = len({step_key(trial) for trial in trials})
+    steps = _count(len({step_key(trial) for trial in trials}), "kind")
     lines = [f"{trial.name}: {_planned_steps(trial)}" for trial in trials] if list_trials else []
     if search:
         lines.append(f"Tuning   {len(search)} trials first, on {sum(trial.stream.images for trial in search):,} images")
     lines += [
-        f"Sweep    {len(trials)} trials in {len(waves)} waves, with {steps} kinds of step",
+        f"Sweep    {_count(len(trials), 'trial')} in {_count(len(waves), 'wave')}, with {steps} of step",
         f"Work     {sum(wave[0].stream.images for wave in waves):,} images to decode, {images:,} to predict",
         *_setup(trials),
     ]
@@ -68,7 +68,7 @@ def _setup(trials: Sequence[Trial]) -> list[str]:
         settings, stream, found = trial.settings, trial.stream, environment.devices()
         masked = f", {trial.task.num_classes} classes in play" if trial.task.classes else ""
         severity = f", severity {settings['data.severity']}" if trial.catalog.has_severities else ""
-        domains = f"{len(stream.visits)} domain" + "s" * (len(stream.visits) > 1)
+        domains = _count(len(stream.visits), "domain")
         lines += [
             f"Model    {settings['model']}, {settings['dtype']}{masked}, on {found['count']} × {found['kind']}",
             f"Data     {trial.catalog.description}{severity}: {stream.images:,} images in {domains}",
@@ -133,6 +133,10 @@ def _guarantee(results: Results) -> str:
 def _unreadable(results: Results) -> list[str]:
     files = [f"{entry['file']} ({entry['reason']})" for entry in results["unreadable"]]
     return [f"\n{len(files)} unreadable, with no prediction (see results.json): {listed(files, 3)}"] if files else []
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" + "s" * (number != 1)
 
 
 def _percent(value: float | None) -> str:
