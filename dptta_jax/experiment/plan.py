@@ -59,8 +59,9 @@ class Trial:
 
     @property
     def key(self) -> str:
-        """Equal for two trials that are the same run."""
-        return json.dumps(self.identity, sort_keys=True)
+        """Equal for two trials that are the same run. The source model is the same under every method."""
+        unused = ("method.", "code") if self.settings["mode"] == "source" else ()
+        return json.dumps({n: value for n, value in self.identity.items() if not n.startswith(unused)}, sort_keys=True)
 
 
 def noise_epochs(stream: Stream, setting: str) -> list[slice]:

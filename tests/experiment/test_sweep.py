@@ -61,7 +61,7 @@ def test_tuning_winners_become_presets(tmp_path, capsys):
     assert "flatters" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("name", "count"), [("epsilon", 26), ("paper", 350), ("tune", 24), ("demo_presets", 910)])
+@pytest.mark.parametrize(("name", "count"), [("epsilon", 26), ("paper", 350), ("tune", 24), ("demo_presets", 335)])
 def test_a_dry_run_lists_the_trials_and_writes_nothing(tmp_path, capsys, name, count):
     sweep.main(
         [f"--config=configs/sweeps/{name}.py", "--dry_run", f"--workdir={tmp_path / 'no'}", "--config.data.limit=8"]
@@ -82,6 +82,11 @@ def test_a_dry_run_lists_the_trials_and_writes_nothing(tmp_path, capsys, name, c
 def test_a_bad_grid_is_refused(tmp_path, tiny, grid, message):
     with pytest.raises(UserError, match=message):
         run_sweep(tmp_path, tiny, grid)
+
+
+def test_the_source_model_runs_once_for_all_methods(tmp_path, tiny, capsys):
+    run_sweep(tmp_path, tiny, {"mode": "source,plain", "method.name": "tent,sar,deyo"}, "--dry_run")
+    assert "4 trials in 1 wave," in capsys.readouterr().out
 
 
 def test_a_sweep_over_methods_can_be_narrowed_to_one_that_lacks_anothers_setting(capsys):
