@@ -2,7 +2,7 @@
 
 python -m dptta_jax.sweep --config=configs/sweeps/demo_presets.py --workdir=runs/presets
 
-At C = 0.1 nearly every image is clipped, so that only η·C matters and C can stay fixed.
+At C = 0.1 most images are clipped, so that η·C is what matters and C can stay fixed.
 """
 
 from ml_collections import ConfigDict

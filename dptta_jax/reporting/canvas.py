@@ -8,7 +8,7 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, NullFormatter
 
 from dptta_jax.reporting.collect import Arm
 
@@ -52,6 +52,14 @@ def log_ticks(axes: Axes, values: set[float], label: str) -> None:
     axes.set(xscale="log", xlabel=label)
     axes.set_xticks(sorted(values), [f"{value:.3g}" for value in sorted(values)], rotation=45 * (len(values) > 7))
     axes.minorticks_off()
+
+
+def log_y_axis(axes: Axes) -> None:
+    """Matplotlib's own labels for a log axis are mathematics, which is switched off so that names stay text."""
+    axes.set_yscale("log")
+    axes.yaxis.set_major_formatter("{x:g}")
+    low, high = axes.get_ylim()
+    axes.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else NullFormatter())
 
 
 def label_stream_axes(axes: Axes) -> None:

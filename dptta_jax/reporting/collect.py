@@ -98,11 +98,19 @@ def _arms(runs: Sequence[Results]) -> dict[Arm, list[Results]]:
     for cell, members in sorted(cells.items()):
         details = [_details(run) for run in members]
         names = dict.fromkeys(name for detail in details for name in detail)
-        differing = [name for name in names if len({str(detail.get(name)) for detail in details}) > 1]
+        differing = [name for name in names if _count_kinds(details, [name]) > 1]
+        others = [name for name in differing if name != "learning_rate"]
+        all_tuned = all(run["config"]["tuning_rates"] for run in members)
+        if all_tuned and _count_kinds(details, others) == _count_kinds(details, differing):
+            differing = others  # a tuned rate follows from them, and would keep like runs off one row of a table
         for run, detail in zip(members, details, strict=True):
             shown = [name for name in names if (name in detail if name in LIMITS else name in differing)]
             arms[cell._replace(variant=", ".join(f"{name}={detail.get(name)}" for name in shown))].append(run)
     return dict(arms)
+
+
+def _count_kinds(details: Sequence[dict[str, Any]], names: Sequence[str]) -> int:
+    return len({tuple(str(detail.get(name)) for name in names) for detail in details})
 
 
 def _details(run: Results) -> dict[str, Any]:

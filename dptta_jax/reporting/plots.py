@@ -76,7 +76,7 @@ def gradients_plot(comparison: Comparison) -> bytes | None:
     def draw(arm: Arm, found: Results, axes: Axes) -> None:
         axes.scatter(found["sample"]["loss"], found["sample"]["gradient_norm"], 5, canvas.colour(arm), alpha=0.4)
         axes.set(xlabel=f"loss (rank correlation {found['rank_correlation']:.2f})", ylabel="gradient norm")
-        axes.set_yscale("log")
+        canvas.log_y_axis(axes)
 
     panels = {
         arm_name(arm): functools.partial(draw, arm, found)

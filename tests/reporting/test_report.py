@@ -5,11 +5,13 @@ import shutil
 import statistics
 
 import pytest
+from matplotlib.figure import Figure
 
 from dptta_jax import UserError, report
 from dptta_jax.data.catalog import CORRUPTIONS
 from dptta_jax.models.hub import PAPER_MODEL
 from dptta_jax.privacy.accounting import composed_epsilon
+from dptta_jax.reporting import canvas
 from dptta_jax.reporting.collect import comparisons, read_workdirs
 from dptta_jax.reporting.page import report_files
 from dptta_jax.reporting.tables import best_variants
@@ -68,6 +70,25 @@ def test_different_protocols_are_never_put_together(runs, change):
 def test_different_step_sizes_are_never_averaged(runs):
     runs[-1]["config"]["learning_rate"] = 7
     assert sorted(arm.variant for arm in comparisons(runs)[0].arms) == ["", "", "learning_rate=0.05", "learning_rate=7"]
+
+
+@pytest.mark.parametrize(
+    ("clip_norms", "expected"),
+    [((1, 2), ["clip_norm=1", "clip_norm=2"]), ((1, 1), ["learning_rate=3", "learning_rate=7"])],
+)
+def test_a_tuned_step_size_is_named_only_where_nothing_else_sets_runs_apart(runs, clip_norms, expected):
+    for run, rate, clip_norm in zip(runs[-2:], (3, 7), clip_norms, strict=True):
+        run["config"] |= {"tuning_rates": "3,7", "learning_rate": rate, "clip_norm": clip_norm}
+    assert [arm.variant for arm in comparisons(runs[-2:])[0].arms] == expected
+
+
+@pytest.mark.parametrize("values", [(0.01, 100), (2, 7)])
+def test_a_log_axis_is_labelled_with_plain_numbers(values):
+    axes = Figure().subplots()
+    axes.scatter(values, values)
+    canvas.log_y_axis(axes)
+    labels = [float(label.get_text()) for label in axes.get_yticklabels(which="both") if label.get_text()]
+    assert sum(values[0] <= label <= values[1] for label in labels) >= 2
 
 
 def test_the_papers_figures_appear_only_under_its_protocol(runs):
