@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from dptta_jax.adapt.modes import CLIPPING_MODES
-from dptta_jax.errors import UserError
+from dptta_jax.errors import UserError, suggestion
 from dptta_jax.experiment.fields import checked
+from dptta_jax.methods.registry import METHODS
 from dptta_jax.tables import as_text, column_name, read_rows
 
 FORMAT_VERSION = 1
@@ -64,8 +65,16 @@ def _preset(cells: dict[str, str]) -> Preset:
     needed = _REQUIRED | ({"clip_norm"} if mode in CLIPPING_MODES else set()) | ({"epsilon"} if mode == "dp" else set())
     if missing := needed - set(cells):
         raise UserError(f"it has no {min(missing)}. Fill it in.")
-    cells["method"] = cells["method"].removeprefix("'") if ":" in cells["method"] else column_name(cells["method"])
+    cells["method"] = _method_name(cells["method"])
     return Preset(**{name: checked(_FIELD_OF.get(name, name), cells[name]) for name in _COLUMNS if name in cells})
+
+
+def _method_name(cell: str) -> str:
+    if ":" in cell:  # a user's own, whose code runs only if a run names it
+        return cell.removeprefix("'")
+    if column_name(cell) not in METHODS:
+        raise UserError(f"there is no method {cell!r}. {suggestion(cell, METHODS)}")
+    return column_name(cell)
 
 
 def presets_csv(scored: Iterable[tuple[Preset, float]]) -> str:

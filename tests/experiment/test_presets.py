@@ -52,6 +52,7 @@ def test_given_values_win_and_bring_back_the_methods_own_defaults():
         ("continual,tent,dp,10,0,05,1", "more cells"),
         ("continual,tent,dp,,1,1", "no epsilon"),
         ("continual,sar,dp,1,1,1", "nothing for tent"),
+        ("continual,tentt,dp,1,1,1", "line 2: there is no method 'tentt'. Did you mean tent"),
     ],
 )
 def test_a_bad_presets_file_is_refused(tmp_path, row, message):
