@@ -50,6 +50,11 @@ def join_hosts(flags: argparse.Namespace) -> None:
         jax.distributed.initialize(
             address, count, own, cluster_detection_method="deactivate", coordinator_bind_address=address
         )
+    else:
+        return
+    # Only the first host writes the cache, and hosts can hang when one loads a program that another compiles.
+    if jax.default_backend() == "cpu" or "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def say(text: str) -> None:

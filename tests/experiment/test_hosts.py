@@ -17,7 +17,10 @@ from tests import helpers
 
 def launch(workdir, job, *options):
     launcher = [sys.executable, helpers.ROOT / "launch/local.py", f"--workdir={workdir}", *options, "--", *job]
-    return subprocess.Popen(launcher, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    # With a limit on collectives, a deadlock fails the test and does not hang it.
+    flags = f"{os.environ['XLA_FLAGS']} --xla_cpu_collective_timeout_seconds=120"
+    environment = os.environ | {"XLA_FLAGS": flags, "JAX_COMPILATION_CACHE_DIR": str(workdir.parent / "cache")}
+    return subprocess.Popen(launcher, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment)
 
 
 def signal_second_host_after(launcher, path, number):
@@ -49,6 +52,7 @@ def test_a_sweep_on_two_hosts_survives_a_preemption_and_a_kill_and_equals_one_pr
         output = launcher.communicate(timeout=300)[0]
     first, second = map(int, re.findall(r"Resuming at step (\d+)", output))
     assert launcher.returncode == 0 and 0 < first < second, output
+    assert not list(tmp_path.glob("cache/*")), "only the first host could load these, which hangs JAX 0.12"
 
     for one in helpers.run_sweep(tmp_path / "one", fields, grid):
         helpers.assert_same_run(one, workdir / "trials" / one.name, 1e-4)
