@@ -112,12 +112,16 @@ class _Outputs:
         self._cohorts, self._batch_size = cohorts, batch_size
         self._on_device: list[list[jax.Array]] = [[] for _ in cohorts]
         self._on_host: list[list[np.ndarray]] = [[] for _ in cohorts]
+        self._in_flight: jax.Array | None = None
 
     def add(self, cohort: int, summary: jax.Array) -> None:
-        queue = self._on_device[cohort]
-        queue.append(summary)
-        if len(queue) > 1:  # the device keeps the next step to work on, and batches cannot pile up in memory
-            queue[-2].block_until_ready()
+        """Waits for the step before this one, of whichever cohort, so that the devices have just one more to work on.
+
+        With more, batches pile up in memory, and at 32 XLA's CPU runtime can deadlock in a sum across devices.
+        """
+        self._on_device[cohort].append(summary)
+        jax.block_until_ready(self._in_flight)
+        self._in_flight = summary
 
     def fetch(self, keep: int = 1) -> None:
         """Moves all but the newest `keep` steps to the host."""

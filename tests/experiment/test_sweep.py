@@ -23,6 +23,18 @@ def test_each_trial_equals_its_single_run_and_one_decoding_serves_all(tmp_path, 
         helpers.assert_same_run(trial, tmp_path / trial.name, 1e-5)
 
 
+def test_one_step_is_left_in_flight_however_many_cohorts_there_are():
+    class Summary:
+        def block_until_ready(self):
+            in_flight.remove(self)
+
+    outputs, in_flight = loop._Outputs([None] * 40, batch_size=8), []
+    for cohort in [*range(40)] * 2:
+        in_flight.append(newest := Summary())
+        outputs.add(cohort, newest)
+        assert in_flight == [newest]
+
+
 @pytest.mark.parametrize("noise_seed", [None, 1])
 def test_rule_3_each_trial_has_its_own_noise(tmp_path, tiny, noise_seed):
     fields = tiny | {"export_model": True, "noise_seed": noise_seed, "learning_rate": 1e-4}
