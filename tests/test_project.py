@@ -17,7 +17,7 @@ from tests.helpers import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 LAYERS = [
-    {"errors", "inputs", "trees", "tables", "privacy"},
+    {"errors", "inputs", "output", "trees", "tables", "privacy"},
     {"methods"},
     {"adapt", "data", "models"},
     {"experiment"},

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dptta_jax.output import Output
 from dptta_jax.trees import PyTree, map_named, named_leaves
 
 
@@ -35,4 +36,5 @@ class Network:
 
     def logits(self, params: PyTree, theta: jax.Array, image: jax.Array) -> jax.Array:
         """The model only ever sees a batch of one, so it cannot mix images, whatever it is."""
-        return self.predict(self.merged(params, theta), image[None])[0].astype(jnp.float32)
+        answer = self.predict(self.merged(params, theta), image[None])
+        return (answer.logits if isinstance(answer, Output) else answer)[0].astype(jnp.float32)
