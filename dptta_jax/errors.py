@@ -1,11 +1,24 @@
-"""The one kind of error that users are meant to see."""
+"""The errors that users are meant to see, and help with their messages."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# Controls but tab and newline, marks that reorder text, and the stand-ins for a file name's undecodable bytes.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UserError(ValueError):
     """Bad input. The message names the cause and the mend; the commands print it without a traceback."""
+
+
+class SourceLost(OSError):
+    """The images' storage has failed, through no fault of a picture. A run stops, and resumes once it is back."""
+
+
+def printable(text: str) -> str:
+    """Text that is safe on a terminal and in UTF-8: escape codes are spelled out."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def listed(names: Iterable[object], most: int = 6) -> str:
