@@ -1,12 +1,15 @@
 """What the launchers share. They need the standard library alone, so they run on a laptop or a login node."""
 
 import argparse
+import contextlib
 import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 PREEMPTED = 143  # the exit code of a job that saved its state on SIGTERM
+_LONGEST_SECONDS = 1800
 
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
@@ -32,7 +35,7 @@ def parse(parser: argparse.ArgumentParser, needs_job: bool = True) -> tuple[argp
 
 def run(command: Sequence[str], dry_run: bool, stdin: str | None = None, capture: bool = False) -> tuple[int, str]:
     """The exit code, and the output if it is captured. No shell is involved."""
-    print(shlex.join(command), flush=True)
+    say(shlex.join(command))
     if dry_run:
         print(stdin or "", end="")
         return 0, ""
@@ -41,3 +44,25 @@ def run(command: Sequence[str], dry_run: bool, stdin: str | None = None, capture
     except FileNotFoundError:
         sys.exit(f"Error: {command[0]} is not installed here. Install it, or use --dry_run to see the commands.")
     return done.returncode, (done.stdout or "").strip()
+
+
+def run_to_its_end(command: Sequence[str], dry_run: bool) -> tuple[int, str]:
+    """As `run` with `capture`, but cut off from the terminal, whose Ctrl-C or closing would end the command."""
+    say(shlex.join(command))
+    if dry_run:
+        return 0, ""
+    try:
+        done = subprocess.run(
+            command, input="", text=True, capture_output=True, start_new_session=True, timeout=_LONGEST_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        say(str(error), sys.stderr)
+        return 1, ""
+    if done.stderr:
+        say(done.stderr.rstrip(), sys.stderr)
+    return done.returncode, done.stdout.strip()
+
+
+def say(text: str, stream: TextIO = sys.stdout) -> None:
+    with contextlib.suppress(OSError):  # the terminal or the pipe has gone, and there may be cleaning up to do
+        print(text, file=stream, flush=True)

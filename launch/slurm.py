@@ -10,8 +10,9 @@ from common import PREEMPTED, parse, parser_for, run
 
 
 def batch_script(python: str, job: list[str]) -> str:
+    """From Slurm 22.05 to 23.11, `srun` does not inherit `--cpus-per-task`, and would give each task one core."""
     return f"""#!/bin/bash
-srun --kill-on-bad-exit=1 {shlex.join([python, *job, "--detect_cluster"])}
+srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" {shlex.join([python, *job, "--detect_cluster"])}
 code=$?
 if [ "$code" -eq {PREEMPTED} ]; then scontrol requeue "$SLURM_JOB_ID"; fi
 exit "$code"

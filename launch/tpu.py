@@ -1,4 +1,4 @@
-"""Runs a job on a Cloud TPU pod slice. `all` creates, installs, runs, fetches and deletes.
+"""Runs a job on a Cloud TPU pod slice. `all` creates, installs, runs, deletes and fetches.
 
 python launch/tpu.py all --name=dptta --zone=us-west4-a --workdir=gs://bucket/eps -- sweep --config=sweeps/epsilon
 """
@@ -8,10 +8,11 @@ import shlex
 import sys
 import tarfile
 import tempfile
-import time
 from pathlib import Path
 
-from common import parse, parser_for, run
+from common import parse, parser_for, run, say
+from interruptions import Interruptions
+from tpu_slice import Slice
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 _SHIPPED = ("pyproject.toml", "README.md", "LICENSE", "NOTICE", "dptta_jax", "configs")
@@ -20,72 +21,68 @@ _INSTALL = (
     "mkdir -p dptta && tar -xzf dptta.tar.gz -C dptta && cd dptta && python3 -m pip install --user uv"
     " && python3 -m uv venv --clear --python 3.12 .venv && python3 -m uv pip install --python .venv/bin/python '.[tpu]'"
 )
-_GONE = ("", "FAILED", "SUSPENDING", "SUSPENDED", "DELETING")
+_CHECKPOINTS = "^(.*/)?checkpoint(/.*)?$"  # at any depth: a sweep's tuning/ has its own
+LEFT_BEHIND = 3  # the exit code when a slice may still exist
 
 
-class Slice:
-    def __init__(self, flags: argparse.Namespace) -> None:
-        self.flags = flags
-        self._where = [f"--zone={flags.zone}", *([f"--project={flags.project}"] if flags.project else [])]
+def install(pod: Slice) -> None:
+    name = pod.flags.name
+    with tempfile.TemporaryDirectory() as folder:
+        archive = Path(folder) / "dptta.tar.gz"
+        with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
+            for part in _SHIPPED:
+                tar.add(CHECKOUT / part, part, filter=lambda entry: None if "__pycache__" in entry.name else entry)
+        commands = [("ssh", name, f"--command={command}") for command in (_INSTALL, pod.flags.setup) if command]
+        for words in [("scp", str(archive), f"{name}:"), *commands]:
+            if not pod.on_all_workers(*words):
+                sys.exit(f"Error: gcloud's {words[0]} failed for {name}; its message is above.")
 
-    def create(self) -> None:
-        flags = self.flags
-        shape = [f"--accelerator-type={flags.accelerator}", f"--runtime-version={flags.runtime}"]
-        self._must(
-            "queued-resources", "create", flags.name, f"--node-id={flags.name}", *shape, *["--spot"] * flags.spot
-        )
-        while (state := self._state()) != "ACTIVE":
-            if state in _GONE:
-                sys.exit(f"Error: the slice {flags.name} did not start ({state or 'not found'}). Check quota and zone.")
-            time.sleep(flags.poll_seconds)
 
-    def install(self) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            archive = Path(folder) / "dptta.tar.gz"
-            with tarfile.open(archive, "w:gz") as tar:
-                for name in _SHIPPED:
-                    tar.add(CHECKOUT / name, name, filter=lambda entry: None if "__pycache__" in entry.name else entry)
-            self._must("tpu-vm", "scp", str(archive), f"{self.flags.name}:", "--worker=all")
-        for command in filter(None, [_INSTALL, self.flags.setup]):
-            self._must("tpu-vm", "ssh", self.flags.name, "--worker=all", f"--command={command}")
+def run_job(pod: Slice, job: list[str]) -> None:
+    command = f"--command=cd dptta && {shlex.join(['.venv/bin/python', *job, '--detect_cluster'])}"
+    restarts = pod.flags.restarts if pod.flags.spot else 0
+    while not pod.on_all_workers("ssh", pod.flags.name, command):
+        if not (restarts and pod.was_preempted()):
+            sys.exit(f"Error: the job failed; its output is above. The same command resumes {pod.flags.workdir}.")
+        restarts -= 1
+        if not pod.delete():
+            sys.exit(f"Error: the preempted slice could not be deleted. The same command resumes {pod.flags.workdir}.")
+        pod.create()
+        install(pod)
 
-    def run(self, job: list[str]) -> None:
-        command = f"--command=cd dptta && {shlex.join(['.venv/bin/python', *job, '--detect_cluster'])}"
-        restarts = self.flags.restarts if self.flags.spot else 0
-        while self._gcloud("tpu-vm", "ssh", self.flags.name, "--worker=all", command)[0]:
-            if not (restarts and self._was_preempted()):
-                sys.exit("Error: the job failed; its output is above. The same command resumes it.")
-            restarts -= 1
-            self.delete()
-            self.create()
-            self.install()
 
-    def fetch(self) -> None:
-        """Leaves the resume checkpoint behind: it holds noise keys."""
-        command = ["gcloud", "storage", "rsync", "--recursive", "--exclude=^checkpoint/", self.flags.workdir]
-        if run([*command, self.flags.fetch_to or f"runs/{self.flags.name}"], self.flags.dry_run)[0]:
-            sys.exit(f"Error: fetching failed. The results are still in {self.flags.workdir}.")
+def fetch(flags: argparse.Namespace, interruptions: Interruptions) -> None:
+    """Leaves the resume checkpoints behind: they hold noise keys."""
+    command = ["gcloud", "storage", "rsync", "--recursive", f"--exclude={_CHECKPOINTS}", flags.workdir]
+    with interruptions.allowed():
+        if run([*command, flags.fetch_to or f"runs/{flags.name}"], flags.dry_run)[0]:
+            sys.exit(f"Error: fetching failed. The results are still in {flags.workdir}.")
 
-    def delete(self) -> None:
-        self._must("queued-resources", "delete", self.flags.name, "--force", "--quiet")
 
-    def _was_preempted(self) -> bool:
-        for _ in range(4):  # the job stops at the notice, a little before the slice does
-            if self._state() != "ACTIVE":
-                return True
-            time.sleep(self.flags.poll_seconds)
-        return False
-
-    def _state(self) -> str:
-        _, state = self._gcloud("queued-resources", "describe", self.flags.name, "--format=value(state.state)")
-        return "ACTIVE" if self.flags.dry_run else state
-
-    def _gcloud(self, *words: str) -> tuple[int, str]:
-        return run(["gcloud", "compute", "tpus", *words, *self._where], self.flags.dry_run, capture="describe" in words)
-
-    def _must(self, *words: str) -> None:
-        if self._gcloud(*words)[0]:
-            sys.exit(f"Error: gcloud's {words[0]} {words[1]} failed for {self.flags.name}; its message is above.")
+def act(pod: Slice, job: list[str], interruptions: Interruptions) -> None:
+    """However it ends, this tries to delete a slice that it requested and is not to hand over."""
+    action, is_gone, hands_over = pod.flags.action, True, pod.flags.action == "run"
+    try:
+        try:
+            if action in ("all", "create"):
+                pod.create()
+                hands_over = action == "create"
+            if action in ("all", "install"):
+                install(pod)
+            if action in ("all", "run"):
+                run_job(pod, job)
+        finally:
+            if action == "delete" or (pod.was_requested and not hands_over):
+                is_gone = False  # should the delete itself raise
+                is_gone = pod.delete()
+        if action in ("all", "fetch"):  # from the bucket, so the slice need not be paid for meanwhile
+            fetch(pod.flags, interruptions)
+    finally:
+        if not is_gone:  # last, and in place of any other exit code
+            ending = sys.exc_info()[1]
+            earlier = [str(ending)] if ending and not isinstance(getattr(ending, "code", None), int) else []
+            say("\n".join([*earlier, pod.warning()]), sys.stderr)
+            sys.exit(LEFT_BEHIND)
 
 
 def main() -> None:
@@ -106,17 +103,8 @@ def main() -> None:
         sys.exit("Error: end the command with the job, such as: -- sweep --config=sweeps/epsilon")
     if not flags.workdir.startswith("gs://"):
         sys.exit("Error: --workdir must be a gs:// path, since a slice's own disks go when it does.")
-    pod = Slice(flags)
-    if flags.action != "all":
-        getattr(pod, flags.action)(*[job] * (flags.action == "run"))
-        return
-    pod.create()
-    try:
-        pod.install()
-        pod.run(job)
-        pod.fetch()
-    finally:
-        pod.delete()  # a slice that is left behind costs money, and the workdir outlives it
+    interruptions = Interruptions()
+    act(Slice(flags, interruptions), job, interruptions)
 
 
 if __name__ == "__main__":

@@ -1,81 +1,135 @@
-"""The cloud launchers, against stand-in commands that only record what they are asked."""
+"""The cloud launchers, with nothing on their PATH but the stand-in commands."""
 
 import json
+import os
+import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
+from signal import SIGHUP, SIGINT, SIGTERM
 
 import pytest
 
-from tests.helpers import ROOT
-
+ROOT = Path(__file__).parents[2]
 AWKWARD = "--config.data.source=/my data/it's; $(touch hacked) `x`"
 JOB = ["--", "sweep", "--config=tent", AWKWARD]
 TPU = ["--name=pod", "--zone=z", "--workdir=gs://b/run", "--poll_seconds=0"]
-STAND_IN = """
-import json, os, sys
-name, log = os.path.basename(sys.argv[0]), os.environ["LOG"]
-earlier = open(log).read()
-open(log, "a").write(json.dumps([name, *sys.argv[1:], *([sys.stdin.read()] if name == "sbatch" else [])]) + "\\n")
-preempted = os.environ.get("FAULT") == "preempt" and earlier.count('"create"') == 1
-if "describe" in sys.argv:
-    state = "SUSPENDED" if preempted and "dptta_jax.sweep" in earlier else "ACTIVE"
-    print(state if "describe" in earlier else "WAITING_FOR_RESOURCES")
-if "dptta_jax.sweep" in " ".join(sys.argv) and (preempted or os.environ.get("FAULT") == "fail"):
-    sys.exit(143)
-"""
+STARTS = ["create", "scp", "ssh", "job"]
 
 
 @pytest.fixture
 def shell(tmp_path):
-    """Runs a command with only the stand-ins on its PATH, and returns it with the calls that they got."""
+    """Runs a command, and returns it with the calls that the stand-ins got."""
     for name in ("gcloud", "sbatch", "srun", "scontrol"):
-        (tmp_path / name).write_text(f"#!{sys.executable} -S\n{STAND_IN}")
+        (tmp_path / name).write_text(f"#!{sys.executable} -S\n{Path(__file__).with_name('stand_in.py').read_text()}")
         (tmp_path / name).chmod(0o755)
+    (tmp_path / "slice").touch()
 
-    def run(*command, fault=""):
-        (log := tmp_path / "log").write_text("")
-        environment = {"PATH": str(tmp_path), "LOG": str(log), "FAULT": fault, "SLURM_JOB_ID": "7"}
-        done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    def run(*command, faults=None, output=subprocess.PIPE):
+        (log := tmp_path / "calls").write_text("")
+        slurm = {"SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "6"}
+        environment = {"PATH": str(tmp_path), "FAULTS": json.dumps(faults or {})} | slurm
+        streams = {"stdout": output, "stderr": output, "text": True}
+        done = subprocess.run(command, env=environment, cwd=tmp_path, start_new_session=True, timeout=120, **streams)
         return done, [json.loads(line) for line in log.read_text().splitlines()]
 
     return run
 
 
 def launcher(name):
-    return sys.executable, ROOT / f"launch/{name}.py"
+    """With the default action for each signal, which a test run in the background would not pass on."""
+    start = "import runpy, signal, sys\nfor n in 1, 2: signal.signal(n, signal.SIG_DFL)\n"
+    start += f"sys.path.insert(0, {str(ROOT / 'launch')!r})\nrunpy.run_module({name!r}, run_name='__main__')"
+    return sys.executable, "-S", "-c", start
 
 
 def verbs(calls):
-    return [call[4] if call[1] == "compute" else call[2] for call in calls if "describe" not in call]
+    return [call[0] for call in calls if call[0] not in ("describe", "list")]
 
 
-def test_tpu_creates_installs_runs_fetches_and_deletes(shell):
-    done, calls = shell(*launcher("tpu"), "all", *TPU, *JOB)
-    assert done.returncode == 0 and verbs(calls) == ["create", "scp", "ssh", "ssh", "rsync", "delete"]
+def test_tpu_creates_installs_runs_deletes_and_fetches(shell, tmp_path):
+    done, calls = shell(*launcher("tpu"), "all", *TPU, *JOB, faults={"describe 1": "fail", "delete 1": "fail"})
+    assert done.returncode == 0 and verbs(calls) == [*STARTS, "delete", "delete", "rsync"]
     [job] = [word for call in calls for word in call if "dptta_jax.sweep" in word]
     assert shlex.split(job.removeprefix("--command="))[-3:] == [AWKWARD, "--workdir=gs://b/run", "--detect_cluster"]
-    assert all("--worker=all" in call for call in calls if call[4] in ("ssh", "scp"))
+    assert all("--worker=all" in call for call in calls if call[0] in ("scp", "ssh", "job"))
+    assert not (tmp_path / "slice").read_text()
 
 
 def test_tpu_makes_a_preempted_spot_slice_again(shell):
-    done, calls = shell(*launcher("tpu"), "all", "--spot", *TPU, *JOB, fault="preempt")
-    assert done.returncode == 0 and "--spot" in calls[0]
-    assert verbs(calls) == ["create", "scp", "ssh", "ssh", "delete", "create", "scp", "ssh", "ssh", "rsync", "delete"]
+    done, calls = shell(*launcher("tpu"), "all", "--spot", *TPU, *JOB, faults={"job 1": "preempt"})
+    assert done.returncode == 0 and all("--spot" in call for call in calls if call[0] == "create")
+    assert verbs(calls) == [*STARTS, "delete", *STARTS, "delete", "rsync"]
 
 
-def test_tpu_does_not_retry_a_real_failure_and_leaves_no_slice(shell):
-    done, calls = shell(*launcher("tpu"), "all", "--spot", *TPU, *JOB, fault="fail")
-    assert "the job failed" in done.stderr and verbs(calls) == ["create", "scp", "ssh", "ssh", "delete"]
+@pytest.mark.parametrize(
+    ("action", "faults", "code", "before"),
+    [
+        ("all", {"create": SIGINT}, 130, ["create"]),
+        ("all", {"describe 1": SIGINT}, 130, ["create"]),
+        ("all", {"describe 1": SIGTERM, "delete": SIGINT}, 143, ["create"]),
+        ("all", {"describe 1": SIGINT, "states": ["PROVISIONING"] * 7 + ["ACTIVE"]}, 130, ["create"]),
+        ("all", {"job": SIGHUP}, 129, STARTS),
+        ("all", {"describe": "fail"}, 1, ["create"]),
+        ("all", {"states": ["FAILED"]}, 1, ["create"]),
+        ("all", {"create": "fail"}, 1, ["create"]),
+        ("all", {"create": "lose the answer"}, 1, ["create"]),
+        ("all", {"scp": "fail"}, 1, ["create", "scp"]),
+        ("all", {"job": "fail", "describe 3": "fail"}, 1, STARTS),  # which is no preemption
+        ("all", {"job": "preempt", "describe 4": SIGTERM}, 143, [*STARTS, "delete", "create"]),
+        ("create", {"describe 1": SIGINT}, 130, ["create"]),
+    ],
+    ids=str,
+)
+def test_tpu_leaves_no_slice_behind(shell, tmp_path, action, faults, code, before):
+    done, calls = shell(*launcher("tpu"), action, "--spot", *TPU, *JOB, faults=faults)
+    assert verbs(calls)[: len(before)] == before and set(verbs(calls)[len(before) :]) == {"delete"}
+    assert not (tmp_path / "slice").read_text() and done.returncode == code
+    assert "Traceback" not in done.stderr and "BILLED" not in done.stderr
 
 
-@pytest.mark.parametrize(("fault", "after"), [("", []), ("fail", [["scontrol", "requeue", "7"]])])
-def test_slurms_script_passes_arguments_whole_and_requeues_after_a_save(shell, tmp_path, fault, after):
-    _, [submitted] = shell(*launcher("slurm"), "--nodes=2", "--gpus_per_node=4", "--workdir=/w", *JOB)
+def test_tpu_deletes_when_nothing_reads_its_output(shell, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as output:
+        _, calls = shell(*launcher("tpu"), "all", *TPU, *JOB, faults={"describe 1": SIGINT}, output=output.fileno())
+    assert verbs(calls) == ["create", "delete"] and not (tmp_path / "slice").read_text()
+
+
+@pytest.mark.parametrize(("faults", "last"), [({}, "rsync"), ({"job": "fail"}, "delete")])
+def test_tpu_ends_by_saying_that_a_delete_failed(shell, faults, last):
+    done, calls = shell(*launcher("tpu"), "all", *TPU, *JOB, faults=faults | {"delete": "fail"})
+    *_, warning, command, _ = done.stderr.splitlines()
+    assert done.returncode == 3 and "MAY STILL BE BILLED" in warning and "queued-resources delete pod" in command
+    assert verbs(calls)[-1] == last and ("the job failed" in done.stderr) == bool(faults)
+
+
+def test_tpu_deletes_a_slice_that_it_did_not_make_only_when_told_to(shell, tmp_path):
+    assert shell(*launcher("tpu"), "create", *TPU)[0].returncode == 0
+    done, calls = shell(*launcher("tpu"), "all", *TPU, *JOB)
+    assert "exists already" in done.stderr and not verbs(calls)
+    assert verbs(shell(*launcher("tpu"), "run", *TPU, *JOB, faults={"job": "fail"})[1]) == ["job"]
+    assert shell(*launcher("tpu"), "delete", *TPU)[0].returncode == 0 and not (tmp_path / "slice").read_text()
+
+
+def test_tpu_fetches_no_checkpoint_at_any_depth(shell):
+    _, [call] = shell(*launcher("tpu"), "fetch", *TPU)
+    [pattern] = [word.removeprefix("--exclude=") for word in call if word.startswith("--exclude=")]
+    secret = [f"{folder}checkpoint/{name}" for folder in ("", "tuning/", "a/b/") for name in ("", "state-2/d/0")]
+    wanted = ["results.json", "tuning/run.json", "trials/000-checkpoint_seconds=1/model/model.safetensors"]
+    assert "," not in pattern  # gcloud would split it there
+    assert [path for path in secret + wanted if not re.match(pattern, path)] == wanted
+
+
+@pytest.mark.parametrize(("faults", "after"), [({}, []), ({"job": "fail"}, [["scontrol", "requeue", "7"]])])
+def test_slurms_script_passes_arguments_whole_and_requeues_after_a_save(shell, tmp_path, faults, after):
+    shape = ["--nodes=2", "--gpus_per_node=4", "--cpus_per_gpu=6"]
+    _, [submitted] = shell(*launcher("slurm"), *shape, "--workdir=/w", *JOB)
     assert {"--nodes=2", "--gpus-per-node=4", "--ntasks-per-node=4", "--signal=TERM@120"} <= set(submitted)
-    _, [srun, *rest] = shell("/bin/bash", "-c", submitted[-1], fault=fault)
+    _, [srun, *rest] = shell("/bin/bash", "-c", submitted[-1], faults=faults)
     assert srun[-3:] == [AWKWARD, "--workdir=/w", "--detect_cluster"] and rest == after
-    assert not (tmp_path / "hacked").exists()
+    assert "--cpus-per-task=6" in submitted and "--cpus-per-task=6" in srun and not (tmp_path / "hacked").exists()
 
 
 @pytest.mark.parametrize(
