@@ -2,6 +2,7 @@
 
 import io
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,17 +19,31 @@ _COLOURS = {
     "source": "#555555",
 }  # fmt: skip
 DASHES = {"source": ":", "plain": "-.", "batch_clip": (0, (6, 3)), "clip": "--"}
+MOST_NAMES = 20  # that fit along an axis
+_LONGEST_NAME = 24
 
 
 def colour(arm: Arm) -> str:
     return _COLOURS[arm.noise or arm.mode]
 
 
-def render(panels: Mapping[str, Callable[[Axes], None]], columns: int = 3, sharey: bool = True) -> bytes:
-    """A PNG with a panel under each title."""
+def short(name: str) -> str:
+    """One line that leaves the plot its room. Names that are alike mostly differ at one end."""
+    name, half = " ".join(name.split()), _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"
+
+
+def render(
+    panels: Mapping[str, Callable[[Axes], None]],
+    columns: int = 3,
+    sharey: bool = True,
+    inches: tuple[float, float] = (3.6, 3.6),
+) -> bytes:
+    """A PNG with a panel of `inches` under each title."""
     columns, rows = min(len(panels), columns), math.ceil(len(panels) / columns)
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(3.6 * columns + 4, 3.6 * rows), layout="constrained")
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")  # the tables have such names
+        figure = Figure(figsize=(inches[0] * columns + 4, inches[1] * rows), layout="constrained")
         grid = list(figure.subplots(rows, columns, sharey=sharey, squeeze=False).flat)
         legend: dict[str, Any] = {}
         for axes, (title, draw) in zip(grid, panels.items(), strict=False):

@@ -2,24 +2,18 @@
 
 import dataclasses
 import json
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from dptta_jax.errors import UserError
 from dptta_jax.experiment import manifest
-from dptta_jax.experiment.config import flattened
 from dptta_jax.experiment.recipe import LIMITS
 from dptta_jax.experiment.results import Results, is_finished, read_results
 from dptta_jax.experiment.workdir import Workdir
-
-_PROTOCOL = (
-    "setting", "batch_size", "dtype", "image_size", "data.severity", "data.preprocess", "data.order", "data.shuffle",
-    "data.concentration", "data.classes", "data.generate",
-)  # fmt: skip
+from dptta_jax.reporting.protocol import protocol_of, variant_of
 
 
 class Arm(NamedTuple):
@@ -30,6 +24,20 @@ class Arm(NamedTuple):
     noise: str  # empty outside dp
     epsilon: float  # infinite without noise
     variant: str  # what else sets it apart from another arm of the same cell
+
+    @property
+    def column(self) -> str:
+        if self.mode != "dp":
+            return self.mode
+        return "dp, σ = 0" if math.isinf(self.epsilon) else f"ε = {self.epsilon:.6g}"
+
+    @property
+    def name(self) -> str:
+        return ", ".join(part for part in (self.method, self.column, self.noise, self.variant) if part)
+
+    @property
+    def mode_name(self) -> str:
+        return self._replace(method="", variant="").name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +50,29 @@ class Comparison:
     def sample(self) -> Results:
         return next(iter(self.arms.values()))[0]
 
+    @property
+    def runs(self) -> list[Results]:
+        return [run for runs in self.arms.values() for run in runs]
+
+    @property
+    def source(self) -> list[Results]:
+        return [run for run in self.runs if run["config"]["mode"] == "source"]
+
+    @property
+    def has_labels(self) -> bool:
+        return self.sample["mean_top1"] is not None
+
     def by_rising_accuracy(self) -> list[tuple[Arm, list[Results]]]:
         return sorted(self.arms.items(), key=lambda item: statistics.mean(run["mean_top1"] or 0 for run in item[1]))
+
+    def best_variants(self) -> dict[Arm, list[Results]]:
+        """Leaves out runs with a filter of the user's, which would pass for their mode's own."""
+        best = {
+            arm._replace(variant=""): runs
+            for arm, runs in self.by_rising_accuracy()
+            if all(runs[0]["config"][name] is None for name in LIMITS)
+        }
+        return {arm: best[arm] for arm in sorted(best)}
 
 
 def read_workdirs(locations: Sequence[str]) -> tuple[list[Results], int]:
@@ -69,22 +98,8 @@ def read_workdirs(locations: Sequence[str]) -> tuple[list[Results], int]:
 def comparisons(results: Sequence[Results]) -> list[Comparison]:
     protocols = defaultdict(list)
     for result in results:
-        config, domains = flattened(result["config"]), [(d["name"], d["images"]) for d in result["domains"]]
-        hashes = [result[f"{part}_sha256"] for part in ("weights", "model_config", "data")]
-        key = [hashes, domains, [config[name] for name in _PROTOCOL]]
-        protocols[json.dumps(key)].append(result)
+        protocols[json.dumps(protocol_of(result))].append(result)
     return [Comparison(_arms(runs)) for runs in protocols.values()]
-
-
-def mean_and_spread(values: Sequence[float]) -> tuple[float, float | None]:
-    return statistics.mean(values), statistics.stdev(values) if len(values) > 1 else None
-
-
-def mean_curve(runs: Sequence[Results], points: int | None = None) -> tuple[list[int], list[float]]:
-    """Images seen, and top-1 in the window that ends there. Windows are joined so as to leave `points` at most."""
-    images, top1 = runs[0]["curve"]["images"], np.array([run["curve"]["top1"] for run in runs], float).mean(0)
-    groups = np.array_split(np.arange(len(images)), min(points or len(images), len(images)))
-    return [images[group[-1]] for group in groups], [float(top1[group].mean()) for group in groups]
 
 
 def _arms(runs: Sequence[Results]) -> dict[Arm, list[Results]]:
@@ -96,7 +111,7 @@ def _arms(runs: Sequence[Results]) -> dict[Arm, list[Results]]:
         cells[Arm(method, config["mode"], noise, config["epsilon"] or float("inf"), "")].append(run)
     arms = defaultdict(list)
     for cell, members in sorted(cells.items()):
-        details = [_details(run) for run in members]
+        details = [variant_of(run) for run in members]
         names = dict.fromkeys(name for detail in details for name in detail)
         differing = [name for name in names if _count_kinds(details, [name]) > 1]
         others = [name for name in differing if name != "learning_rate"]
@@ -111,12 +126,3 @@ def _arms(runs: Sequence[Results]) -> dict[Arm, list[Results]]:
 
 def _count_kinds(details: Sequence[dict[str, Any]], names: Sequence[str]) -> int:
     return len({tuple(str(detail.get(name)) for name in names) for detail in details})
-
-
-def _details(run: Results) -> dict[str, Any]:
-    config = run["config"]
-    if config["mode"] == "source":
-        return {}
-    shared = {name: config[name] for name in ("learning_rate", "clip_norm", "delta", "max_appearances")}
-    shared |= {name: config[name] for name in LIMITS if config[name] is not None}
-    return shared | config["method"] | {"seeded_noise": config["noise_seed"] is not None}

@@ -6,7 +6,10 @@ import io
 import re
 from collections.abc import Callable
 
-from dptta_jax.reporting.tables import Score, Table
+from tabulate import tabulate
+
+from dptta_jax.reporting.score_tables import Table
+from dptta_jax.reporting.scores import Score
 from dptta_jax.tables import as_text
 
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
@@ -21,30 +24,18 @@ def escape_markdown(text: str) -> str:
 
 
 def as_markdown(table: Table) -> str:
-    header, *rows = _texts(table, escape_markdown)
-    rule = ["---"] * len(table.labels) + ["---:"] * len(table.columns)
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+    notes = "".join(f"- {escape_markdown(_one_line(note))}\n" for note in table.notes)
+    return "\n".join(filter(None, [_laid_out(table, "pipe", escape_markdown), notes]))
 
 
 def as_latex(table: Table) -> str:
-    header, *rows = (
-        " & ".join(row) + r" \\" for row in _texts(table, lambda text: text.translate(str.maketrans(_LATEX)))
-    )
-    begin = rf"\begin{{tabular}}{{{'l' * len(table.labels)}{'r' * len(table.columns)}}}"
-    return "\n".join([begin, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", ""])
+    notes = "".join(f"% {_one_line(note)}\n" for note in table.notes)
+    return _laid_out(table, "latex_raw", lambda text: text.translate(str.maketrans(_LATEX))) + notes
 
 
 def as_html(table: Table) -> str:
-    def row(cells: list[str], tag: str) -> str:
-        kinds = ["name"] * len(table.labels) + ["score"] * len(table.columns)
-        return (
-            "<tr>"
-            + "".join(f'<{tag} class="{k}">{cell}</{tag}>' for k, cell in zip(kinds, cells, strict=True))
-            + "</tr>"
-        )
-
-    header, *rows = _texts(table, html.escape)
-    return "\n".join(['<div class="wide"><table>', row(header, "th"), *(row(r, "td") for r in rows), "</table></div>"])
+    notes = "".join(f"<p>{html.escape(note)}</p>\n" for note in table.notes)
+    return f'<div class="wide">{_laid_out(table, "unsafehtml", html.escape)}</div>\n{notes}'
 
 
 def as_csv(table: Table) -> str:
@@ -60,15 +51,21 @@ def as_csv(table: Table) -> str:
     return text.getvalue()
 
 
-def _texts(table: Table, escape: Callable[[str], str]) -> list[list[str]]:
+def _laid_out(table: Table, layout: str, escape: Callable[[str], str]) -> str:
     usual = max((cell.runs or 0 for _, scores in table.rows for cell in scores if cell), default=0)
-    rows = [[*labels, *(_cell(cell, usual, table.digits) for cell in scores)] for labels, scores in table.rows]
-    return [[escape(" ".join(text.split())) for text in row] for row in ([*table.labels, *table.columns], *rows)]
+    rows = [[*labels, *(_cell(cell, usual, table.style) for cell in scores)] for labels, scores in table.rows]
+    header, *body = ([escape(_one_line(text)) for text in row] for row in ([*table.labels, *table.columns], *rows))
+    sides = ["left"] * len(table.labels) + ["right"] * len(table.columns)
+    return tabulate(body, header, layout, disable_numparse=True, colalign=sides) + "\n"
 
 
-def _cell(cell: Score | None, usual_runs: int, digits: int) -> str:
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _cell(cell: Score | None, usual_runs: int, style: str) -> str:
     if cell is None:
         return ""
-    spread = "" if cell.spread is None else f" ± {cell.spread:.{digits}f}"
+    spread = "" if cell.spread is None else f" ± {cell.spread:{style.lstrip('+')}}"
     fewer = f" (n = {cell.runs})" if cell.runs not in (None, usual_runs) else ""
-    return f"{cell.mean:.{digits}f}{spread}{fewer}" + (f" ({cell.diverged} diverged)" if cell.diverged else "")
+    return f"{cell.mean:{style}}{spread}{fewer}" + (f" ({cell.diverged} diverged)" if cell.diverged else "")

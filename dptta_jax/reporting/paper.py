@@ -7,16 +7,16 @@ from dptta_jax.experiment.config import flattened
 from dptta_jax.models.hub import PAPER_MODEL
 from dptta_jax.reporting.collect import Arm, Comparison
 
-# Continual ImageNet-C top-1, from Li, Tang, Lécuyer and Shelhamer (ICML 2026).
+# Continual ImageNet-C top-1, for ViT-B/16 at severity 5, from Li, Tang, Lécuyer and Shelhamer (ICML 2026).
 FIGURES = {
     Arm("tent", "plain", "", math.inf, ""): 60.8,
-    Arm("tent", "dp", "independent", 1.0, ""): 58.5,
+    Arm("tent", "dp", "independent", 1.0, ""): 58.5,  # from a third party's summary, not from the paper itself
     Arm("tent", "dp", "independent", 10.0, ""): 62.2,
     Arm("tent", "dp", "independent", 15.0, ""): 62.6,
     Arm("tent", "dp", "independent", 20.0, ""): 62.9,
     Arm("deyo_come", "clip", "", math.inf, ""): 67.5,
 }
-CAVEAT = "The rows marked (paper) are the published figures; that for ε = 1 is from a third-party summary."
+CAVEAT = "The rows marked (paper) are the published figures; that for ε = 1 is from a third party's summary."
 _PROTOCOL = {
     "model": PAPER_MODEL,
     "image_size": None,

@@ -3,24 +3,35 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
-import numpy as np
 from matplotlib.axes import Axes
 
 from dptta_jax.experiment.results import Results
 from dptta_jax.reporting import canvas
-from dptta_jax.reporting.collect import Arm, Comparison, mean_curve
-from dptta_jax.reporting.tables import arm_name, best_variants, can_compare_times, mode_name, score, step_time
+from dptta_jax.reporting.collect import Arm, Comparison
+from dptta_jax.reporting.scores import Score, can_compare_times, gain, score, step_time
 
 Arms = dict[Arm, list[Results]]
-_MOST_DOMAINS_MARKED = 20
 
 
 def epsilon_plot(comparison: Comparison) -> bytes | None:
+    return _against_epsilon(comparison, score, "mean top-1 (%)")
+
+
+def gain_plot(comparison: Comparison) -> bytes | None:
+    measure = functools.partial(gain, source=comparison.source)
+    is_paired = any(measure(runs) for arm, runs in comparison.arms.items() if arm.mode == "dp")
+    return _against_epsilon(comparison, measure, "gain over the source (points)") if is_paired else None
+
+
+def _against_epsilon(
+    comparison: Comparison, measure: Callable[[list[Results]], Score | None], label: str
+) -> bytes | None:
     budgets = {arm.epsilon for arm in comparison.arms if math.isfinite(arm.epsilon)}
 
     def draw(arms: Arms, axes: Axes) -> None:
-        scores = {arm: found for arm, runs in arms.items() if (found := score(runs))}
+        scores = {arm: found for arm, runs in arms.items() if (found := measure(runs))}
         for noise in sorted({arm.noise for arm in scores if arm.epsilon in budgets}):
             curve = [arm for arm in scores if arm.noise == noise and arm.epsilon in budgets]
             points = [(arm.epsilon, scores[arm].mean, scores[arm].spread or 0) for arm in curve]
@@ -30,46 +41,26 @@ def epsilon_plot(comparison: Comparison) -> bytes | None:
             if arm.mode != "dp":
                 canvas.draw_level(axes, arm, scores[arm].mean, arm.mode)
         canvas.log_ticks(axes, budgets, "ε (lower is more private)")
-        axes.set_ylabel("mean top-1 (%)")
+        axes.set_ylabel(label)
 
-    return _by_method(best_variants(comparison), draw) if budgets else None
-
-
-def stream_plot(comparison: Comparison) -> bytes | None:
-    """Shows the baselines, and the smallest and largest ε."""
-    sample = comparison.sample
-
-    def draw(arms: Arms, axes: Axes) -> None:
-        budgets = [arm.epsilon for arm in arms if arm.mode == "dp"] or [math.inf]
-        for arm, runs in arms.items():
-            if arm.mode != "dp" or arm.epsilon in (min(budgets), max(budgets)):
-                images, top1 = mean_curve(runs)
-                dashes = canvas.DASHES.get(arm.mode, "-" if arm.epsilon == min(budgets) else (0, (1, 1)))
-                marker, label = "o" * (len(top1) == 1), mode_name(arm)
-                axes.plot(images, top1, color=canvas.colour(arm), ls=dashes, lw=1.2, marker=marker, label=label)
-        if sample["config"]["data"]["order"] != "mixed" and len(sample["domains"]) <= _MOST_DOMAINS_MARKED:
-            for edge in np.cumsum([domain["images"] for domain in sample["domains"][:-1]]):
-                axes.axvline(edge, color="#e4e4e4", linewidth=0.8, zorder=0)
-        canvas.label_stream_axes(axes)
-
-    return _by_method(best_variants(comparison), draw)
+    return by_method(comparison.best_variants(), draw) if budgets else None
 
 
 def clipping_plot(comparison: Comparison) -> bytes | None:
     """What per-sample clipping gains over none, in each domain."""
-    arms, names = best_variants(comparison), [domain["name"] for domain in comparison.sample["domains"]]
+    arms, names = comparison.best_variants(), [canvas.short(domain["name"]) for domain in comparison.sample["domains"]]
     pairs = [(arm, plain) for arm in arms if arm.mode == "clip" and (plain := arm._replace(mode="plain")) in arms]
 
     def draw(clip: Arm, plain: Arm, axes: Axes) -> None:
         both = [(score(arms[clip], domain), score(arms[plain], domain)) for domain in [*range(len(names)), None]]
         gains = [one.mean - other.mean if one and other else math.nan for one, other in both]
-        axes.bar(range(len(gains)), gains, color=[canvas.colour(clip if gain > 0 else plain) for gain in gains])
+        axes.bar(range(len(gains)), gains, color=[canvas.colour(clip if bar > 0 else plain) for bar in gains])
         axes.set_xticks(range(len(gains)), [*names, "mean"], rotation=60, ha="right", rotation_mode="anchor")
         axes.axhline(0, color="black", linewidth=0.8)
         axes.set_ylabel("clip − plain (points)")
 
     panels = {pair[0].method: functools.partial(draw, *pair) for pair in pairs}
-    return canvas.render(panels) if panels and len(names) <= _MOST_DOMAINS_MARKED else None
+    return canvas.render(panels) if panels and len(names) <= canvas.MOST_NAMES else None
 
 
 def gradients_plot(comparison: Comparison) -> bytes | None:
@@ -79,8 +70,8 @@ def gradients_plot(comparison: Comparison) -> bytes | None:
         canvas.log_y_axis(axes)
 
     panels = {
-        arm_name(arm): functools.partial(draw, arm, found)
-        for arm, runs in best_variants(comparison).items()
+        arm.name: functools.partial(draw, arm, found)
+        for arm, runs in comparison.best_variants().items()
         if (found := runs[0]["diagnostics"]) and found["rank_correlation"] is not None
     }
     return canvas.render(panels, sharey=False) if panels else None
@@ -90,14 +81,16 @@ def time_plot(comparison: Comparison) -> bytes | None:
     def draw(arms: Arms, axes: Axes) -> None:
         for position, (arm, runs) in enumerate(arms.items()):
             found = step_time(runs)
-            axes.bar(position, found.mean, yerr=found.spread, color=canvas.colour(arm), label=mode_name(arm))
+            axes.bar(position, found.mean, yerr=found.spread, color=canvas.colour(arm), label=arm.mode_name)
         axes.set(xticks=[], ylabel="ms a batch")
 
-    return _by_method(best_variants(comparison), draw) if can_compare_times(comparison) else None
+    return by_method(comparison.best_variants(), draw) if can_compare_times(comparison) else None
 
 
-def _by_method(arms: Arms, draw: Callable[[Arms, Axes], None]) -> bytes | None:
+def by_method(arms: Arms, draw: Callable[[Arms, Axes], None], **layout: Any) -> bytes | None:
     """A panel for each method, each with the source model."""
     methods = sorted({arm.method for arm in arms} - {""}) or [""]
     own = {method: {arm: runs for arm, runs in arms.items() if arm.method in (method, "")} for method in methods}
-    return canvas.render({method: functools.partial(draw, own[method]) for method in methods}) if arms else None
+    return (
+        canvas.render({method: functools.partial(draw, own[method]) for method in methods}, **layout) if arms else None
+    )

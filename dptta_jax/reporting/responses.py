@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from dptta_jax.experiment.recipe import LIMITS
 from dptta_jax.experiment.results import Results
 from dptta_jax.reporting import canvas
-from dptta_jax.reporting.collect import Arm, Comparison, mean_curve
-from dptta_jax.reporting.tables import Score, arm_name, diagnostic, mode_name, score
+from dptta_jax.reporting.collect import Arm, Comparison
+from dptta_jax.reporting.scores import Score, mean_curve, recorded, score
 
 Curves = dict[Arm, dict[float | None, list[Results]]]  # an arm's runs, by the setting's value
 _SHARES = {"clip_norm": "clipped"} | dict.fromkeys(LIMITS, "kept")
@@ -27,11 +27,11 @@ def response_plot(field: str, comparison: Comparison) -> bytes | None:
         for arm, curve in curves.items():
             found = {x: cell for x, runs in curve.items() if arm.method in (method, "") and (cell := measure(runs))}
             if level := found.pop(None, None):
-                canvas.draw_level(axes, arm, level.mean, mode_name(arm))
+                canvas.draw_level(axes, arm, level.mean, arm.mode_name)
             if points := sorted((x, cell.mean, cell.spread or 0) for x, cell in found.items()):
-                marker, name = _MARKERS[budgets.index(arm.epsilon) % len(_MARKERS)], f"{mode_name(arm)} with {field}"
+                marker, name = _MARKERS[budgets.index(arm.epsilon) % len(_MARKERS)], f"{arm.mode_name} with {field}"
                 style = {"color": canvas.colour(arm), "marker": marker, "ms": 4, "capsize": 2}
-                axes.errorbar(*zip(*points, strict=True), label=name if field in LIMITS else mode_name(arm), **style)  # type: ignore[arg-type]
+                axes.errorbar(*zip(*points, strict=True), label=name if field in LIMITS else arm.mode_name, **style)  # type: ignore[arg-type]
         values = {x for arm, curve in curves.items() for x in curve if arm.method == method and x is not None}
         if min(values) > 0:
             canvas.log_ticks(axes, values, field)
@@ -42,7 +42,7 @@ def response_plot(field: str, comparison: Comparison) -> bytes | None:
     for method in sorted({arm.method for arm, curve in curves.items() if len(set(curve) - {None}) > 1}):
         panels[method] = functools.partial(draw, method, score, "mean top-1 (%)")
         if has_shares:
-            measure = functools.partial(diagnostic, name=f"percent_{share}")
+            measure = functools.partial(recorded, part="diagnostics", name=f"percent_{share}")
             panels[f"{method}: share {share}"] = functools.partial(draw, method, measure, f"{share} (%)")
     return canvas.render(panels, 2 if has_shares else 3, sharey=False) if panels else None
 
@@ -60,7 +60,7 @@ def stability_plot(comparison: Comparison) -> bytes | None:
             axes.plot(*mean_curve(curves[source][None], rounds), color=canvas.colour(source), ls=":", label="source")
         canvas.label_stream_axes(axes)
 
-    panels = {arm_name(arm): functools.partial(draw, arm) for arm, curve in curves.items() if len(curve) > 1}
+    panels = {arm.name: functools.partial(draw, arm) for arm, curve in curves.items() if len(curve) > 1}
     return canvas.render(panels) if panels and rounds > 1 else None
 
 
@@ -69,7 +69,7 @@ def _curves(comparison: Comparison, field: str) -> Curves:
     curves: Curves = defaultdict(dict)
     for arm, runs in comparison.by_rising_accuracy():
         config = runs[0]["config"]
-        chosen = field == "learning_rate" and config["tuning_rates"]
+        chosen = field == "learning_rate" and (config["tuning_rates"] or config[field] == "auto")
         if not chosen and all(config[name] is None for name in LIMITS if name != field):
             curves[arm._replace(variant="")][config[field]] = runs
     return dict(sorted(curves.items()))

@@ -1,8 +1,7 @@
 import copy
 import csv
+import itertools
 import re
-import shutil
-import statistics
 
 import pytest
 from matplotlib.figure import Figure
@@ -12,74 +11,118 @@ from dptta_jax.data.catalog import CORRUPTIONS
 from dptta_jax.models.hub import PAPER_MODEL
 from dptta_jax.privacy.accounting import composed_epsilon
 from dptta_jax.reporting import canvas
-from dptta_jax.reporting.collect import comparisons, read_workdirs
 from dptta_jax.reporting.page import report_files
-from dptta_jax.reporting.tables import best_variants
+from dptta_jax.reporting.stream_plot import stretches
 from tests import helpers
-
-
-@pytest.fixture(scope="module")
-def workdir(tmp_path_factory, tiny):
-    folder = tmp_path_factory.mktemp("sweep")
-    helpers.run_sweep(folder, tiny, {"mode": "source,dp", "epsilon": "1,10", "seed": "0,1"})
-    return folder
+from tests.reporting.runs import DIAGNOSTICS, SIGMAS, epsilon_sweep, health, result, write_workdir
 
 
 @pytest.fixture
-def runs(workdir):
-    return read_workdirs([str(workdir)])[0]
+def figures(monkeypatch):
+    """Keeps the plots as they are made, and saves the time that painting them would take."""
+    made = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: made.append(figure))
+    return made
 
 
-def test_writes_tables_plots_and_a_self_contained_page(tmp_path, workdir, runs):
-    report.main([str(workdir), str(workdir), f"--out={tmp_path}"])
-    tables = {f"{name}.{kind}" for name in ("accuracy", "corruptions") for kind in ("md", "csv", "tex")}
-    assert {path.name for path in tmp_path.iterdir()} == tables | {"epsilon.png", "stream.png", "index.html"}
-    cells = {row["column"]: row for row in csv.DictReader((tmp_path / "accuracy.csv").read_text().splitlines())}
-    top1 = [run["mean_top1"] for run in runs if run["config"]["epsilon"] == 1]
-    assert list(cells) == ["source", "ε = 1", "ε = 10"] and cells["ε = 1"]["runs"] == "2"
-    assert float(cells["ε = 1"]["mean_top1"]) == pytest.approx(statistics.mean(top1))
-    assert float(cells["ε = 1"]["std"]) == pytest.approx(statistics.stdev(top1), abs=1e-4)
-    page = (tmp_path / "index.html").read_text()
-    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 2 and "(paper)" not in page
-    assert f"ε = {composed_epsilon([8.449358, 1.082174] * 2, 1e-6):.4g}" in page
+def cells(content):
+    return {row["column"]: row for row in csv.DictReader(content.decode().splitlines())}
 
 
-def test_reads_a_partial_sweep(tmp_path, workdir, capsys):
-    shutil.rmtree(sorted(shutil.copytree(workdir, tmp_path / "part").glob("trials/*"))[-1])
-    report.main([str(tmp_path / "part")])
+def test_writes_tables_plots_and_a_self_contained_page(tmp_path):
+    workdir, out = write_workdir(tmp_path, epsilon_sweep()), tmp_path / "out"
+    report.main([workdir, workdir, f"--out={out}"])
+    tables = itertools.product(("accuracy", "corruptions", "gain", "gain_by_domain"), ("md", "csv", "tex"))
+    plots = {"epsilon.png", "gain.png", "stream.png"}
+    assert {path.name for path in out.iterdir()} == {*map(".".join, tables), *plots, "index.html"}
+    found = cells((out / "accuracy.csv").read_bytes())
+    assert list(found) == ["source", "ε = 1", "ε = 10"]
+    assert [found["ε = 1"][name] for name in ("mean_top1", "std", "runs")] == ["49.0", "14.1421", "2"]
+    page = (out / "index.html").read_text()
+    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 3 and "(paper)" not in page
+    assert f"ε = {composed_epsilon([*SIGMAS.values()] * 2, 1e-6):.4g}" in page
+
+
+def test_a_sweep_reports_what_it_has_just_recorded(tmp_path, tiny, figures):
+    fields = tiny | {"diagnostics": True, "trials_per_wave": 1}
+    source, private = map(helpers.results, helpers.run_sweep(tmp_path, fields, {"mode": "source,dp"}, "--report"))
+    found = cells((tmp_path / "report/gain.csv").read_bytes())["ε = 10"]
+    assert float(found["mean_gain"]) == pytest.approx(private["mean_top1"] - source["mean_top1"], abs=1e-4)
+    assert {path.stem for path in tmp_path.glob("report/*.png")} == {"epsilon", "gain", "stream", "gradients", "time"}
+    assert "severity 2" in (tmp_path / "report/index.html").read_text()
+
+
+def test_gains_are_paired_by_seed(figures):
+    runs = [*reversed(epsilon_sweep()), result(99.0, seed=2), result(40.0, mode="source", method__name="eata")]
+    files, text = report_files(runs, 0)
+    assert [cells(files["gain.csv"])["ε = 10"][name] for name in ("mean_gain", "std", "runs")] == ["2.5", "0.7071", "2"]
+    assert re.search(r"\| -1.0 ± 0.0 \| +\+2.5 ± 0.7 \|", text) and "the gain of 1 of these runs" in text
+    assert b'"sar, \xce\xb5 = 10, correlated",snow,2.5,' in files["gain_by_domain.csv"]
+
+
+def test_reads_a_partial_sweep(tmp_path, capsys, figures):
+    report.main([write_workdir(tmp_path, epsilon_sweep()[:-1], unfinished=1)])
     printed = capsys.readouterr().out
     assert "Not finished: 1" in printed and "(n = 1)" in printed
 
 
+def test_runs_without_labels_show_their_health():
+    runs = [
+        result(None, method__name="auto") | health(largest_class_share=0.2, a_new_figure=3),
+        result(None, method__name="auto", seed=1) | health("One class has 80 %.", largest_class_share=0.8),
+        result(None, method__name="neo") | health(),
+        result(None) | {"health": None},
+        result(None, seed=1),
+    ]
+    files, text = report_files(runs, 0)
+    assert set(files) == {"health.md", "health.csv", "health.tex", "index.html"}
+    assert re.search(r"\| auto, ε = 10, correlated +\| warning in 1 of 2 \| +0.500 ± 0.424 \| +3.000 \(n = 1\)", text)
+    assert re.search(r"\| neo, ε = 10, correlated +\| ok ", text) and "sar" not in text
+    assert all("seed 1: One class has 80 %." in output for output in (text, files["index.html"].decode()))
+
+
 @pytest.mark.parametrize(
-    "change",
+    ("data", "is_said"),
     [
-        lambda run: run["config"].update(setting="episodic"),
-        lambda run: run["config"].update(batch_size=1),
-        lambda run: run["config"]["data"].update(preprocess="native"),
-        lambda run: run["domains"].pop(),
-        lambda run: run.update(weights_sha256="other"),
-        lambda run: run.update(data_sha256="other"),
+        ({}, False),
+        ({"kind": "tfds:imagenet_r"}, False),
+        ({"kind": "tfds:imagenet2012_corrupted"}, True),
+        ({"kind": "demo:test"}, True),
+        ({"kind": "new", "has_severities": False}, False),
+        ({"has_severities": True}, True),
     ],
 )
-def test_different_protocols_are_never_put_together(runs, change):
-    change(runs[-1])
-    assert [sum(map(len, comparison.arms.values())) for comparison in comparisons(runs)] == [5, 1]
+def test_severity_is_named_only_where_the_data_has_one(data, is_said):
+    run = result(None)
+    run["data"] |= data
+    assert ("severity" in report_files([run], 0)[1]) == is_said
 
 
-def test_different_step_sizes_are_never_averaged(runs):
-    runs[-1]["config"]["learning_rate"] = 7
-    assert sorted(arm.variant for arm in comparisons(runs)[0].arms) == ["", "", "learning_rate=0.05", "learning_rate=7"]
+def test_notes_and_the_weights_tag_are_shown_once():
+    new = {"notes": ["Labels are the folders' names."], "weights_tag": "vit.in1k"}
+    text = report_files([result(None), result(None, seed=1) | new, result(None, seed=2) | new], 0)[1]
+    assert text.count("Labels are the folders' names.") == text.count("vit.in1k") == 1
+
+
+def test_the_stream_plot_names_each_domain_over_its_images(figures):
+    report_files([result(mode="clip")], 0)
+    [names] = figures[0].axes[0].child_axes
+    assert [(name.get_position()[0], name.get_text()) for name in names.get_xticklabels()] == [
+        (200, "fog"),
+        (600, "snow"),
+    ]
 
 
 @pytest.mark.parametrize(
-    ("clip_norms", "expected"),
-    [((1, 2), ["clip_norm=1", "clip_norm=2"]), ((1, 1), ["learning_rate=3", "learning_rate=7"])],
+    ("run", "expected"),
+    [
+        (result(data__order="mixed"), []),
+        (result(data__order="gradual", domains=["a/1", "a/2", "a/1#2", "b/1"]), [("a", 1200), ("b", 400)]),
+        (result(data__rounds=2, domains=CORRUPTIONS * 2), [("round 1", 6000), ("round 2", 6000)]),
+    ],
 )
-def test_a_tuned_step_size_is_named_only_where_nothing_else_sets_runs_apart(runs, clip_norms, expected):
-    for run, rate, clip_norm in zip(runs[-2:], (3, 7), clip_norms, strict=True):
-        run["config"] |= {"tuning_rates": "3,7", "learning_rate": rate, "clip_norm": clip_norm}
-    assert [arm.variant for arm in comparisons(runs[-2:])[0].arms] == expected
+def test_a_stream_of_many_parts_is_named_more_coarsely(run, expected):
+    assert stretches(run) == expected
 
 
 @pytest.mark.parametrize("values", [(0.01, 100), (2, 7)])
@@ -91,21 +134,39 @@ def test_a_log_axis_is_labelled_with_plain_numbers(values):
     assert sum(values[0] <= label <= values[1] for label in labels) >= 2
 
 
-def test_the_papers_figures_appear_only_under_its_protocol(runs):
-    run = runs[-1]
-    run["config"] |= {"model": PAPER_MODEL, "batch_size": 64}
-    run["config"]["data"]["severity"], run["num_classes"] = 5, 1000
-    run["domains"] = [{"name": name, "images": 50_000, "scored": 50_000, "top1": 50.0} for name in CORRUPTIONS]
+def test_the_papers_figures_appear_only_under_its_protocol_and_with_their_caveat(figures):
+    run = result(model=PAPER_MODEL, batch_size=64, domains=CORRUPTIONS) | {"num_classes": 1000}
+    run["data"]["kind"] = "imagenet_c"
+    run["domains"] = [domain | {"scored": 50_000} for domain in run["domains"]]
     generated = copy.deepcopy(run)
     generated["data"]["kind"] = "generated"
-    assert "62.2" in report_files([run], 0)[1] and "(paper)" not in report_files([generated], 0)[1]
+    files, text = report_files([run], 0)
+    assert "62.2" in text and "(paper)" not in report_files([generated], 0)[1]
+    assert all(b"58.5" in files[name] and b"third party" in files[name] for name in ("accuracy.md", "accuracy.tex"))
 
 
-def test_names_stay_text_in_every_format(runs):
-    runs[-1]["config"]["method"]["name"] = r"=1|<script>$\x_%"
-    files, _ = report_files(runs[-1:], 0)
+def test_names_stay_text_in_every_format(figures):
+    files, _ = report_files([result(method__name=r"=1|<script>$\x_%")], 0)
     assert b"<script>" not in files["index.html"] and b"\n'=1|" in files["accuracy.csv"]
     assert rb"=1\|\<script\>" in files["accuracy.md"] and rb"\$\textbackslash{}x\_\%" in files["accuracy.tex"]
+
+
+def test_names_and_scores_are_never_read_as_numbers(figures):
+    files, _ = report_files([result(method__name="007", domains=["1e3", "2026.10"])], 0)
+    for kind in ("md", "tex"):
+        assert re.findall(r"\d[\d.e]+", files[f"accuracy.{kind}"].decode()) == ["10", "007", "50.0"]
+        assert re.findall(r"\d[\d.e]+", files[f"corruptions.{kind}"].decode())[:2] == ["1e3", "2026.10"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_no_name_can_break_a_plot_a_file_or_the_terminal():
+    odd = "caf\udce9\x1b[2J\ud800 雨"  # Latin-1, an escape code, half a UTF-16 pair, and a glyph that the font lacks
+    fields = {"domains": [odd, "x" * 200, "a\nb"], "model": odd, "method__name": odd, f"method__{odd}": odd}
+    runs = [result(mode=mode, **fields) | health(odd) | {"notes": [odd]} for mode in ("plain", "clip")]
+    runs[0]["data"]["description"] = odd
+    files, text = report_files(runs, 0)
+    assert {"stream.png", "clipping.png"} <= set(files) and rb"caf\udce9\x1b[2J" in files["corruptions.csv"]
+    assert b"\x1b" not in text.encode() and "雨" in files["index.html"].decode()
 
 
 def test_a_folder_that_is_no_workdir_is_refused(tmp_path):
@@ -114,25 +175,22 @@ def test_a_folder_that_is_no_workdir_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fields", "grid", "expected"),
+    ("grid", "more", "expected"),
     [
-        ({"diagnostics": True}, {"mode": "batch_clip,clip", "clip_norm": "0.1,1"}, {"clip_norm", "gradients"}),
-        ({"mode": "plain"}, {"max_loss": "None,1,2"}, {"max_loss"}),
         (
-            {"data.rounds": 2},
-            {"mode": "plain,clip", "learning_rate": "0.1,1"},
+            {"mode": ["batch_clip", "clip"], "clip_norm": [0.1, 1]},
+            {"diagnostics": DIAGNOSTICS},
+            {"clip_norm", "gradients"},
+        ),
+        ({"mode": ["plain"], "max_loss": [None, 1, 2]}, {}, {"max_loss"}),
+        (
+            {"mode": ["plain", "clip"], "learning_rate": [0.1, 1], "data__rounds": [2]},
+            {},
             {"learning_rate", "stability", "clipping"},
         ),
-        ({"trials_per_wave": 1}, {"mode": "plain,dp"}, {"time", "epsilon"}),
+        ({"mode": ["plain", "dp"]}, {"timing": {"trials_in_wave": 1, "ms_per_step": 2.0}}, {"time", "epsilon"}),
     ],
 )
-def test_the_plots_follow_what_a_sweep_varies(tmp_path, tiny, fields, grid, expected):
-    helpers.run_sweep(tmp_path, tiny | fields, grid, "--report")
-    assert {path.stem for path in tmp_path.glob("report/*.png")} == expected | {"stream"}
-
-
-def test_a_filtered_run_never_passes_for_its_mode(runs):
-    runs[-1]["config"] |= {"mode": "plain", "epsilon": None, "max_loss": 1.0}
-    [comparison] = comparisons(runs)
-    assert [arm.variant for arm in comparison.arms if arm.mode == "plain"] == ["max_loss=1.0"]
-    assert {arm.mode for arm in best_variants(comparison)} == {"source", "dp"}
+def test_the_plots_follow_what_a_sweep_varies(figures, grid, more, expected):
+    runs = [result(**dict(zip(grid, point, strict=True))) | more for point in itertools.product(*grid.values())]
+    assert {name[:-4] for name in report_files(runs, 0)[0] if name.endswith(".png")} == expected | {"stream"}
