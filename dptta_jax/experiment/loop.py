@@ -95,12 +95,13 @@ def _starting_states(cohorts: Sequence[Cohort], workdir: Workdir, progress: Prog
     saved = [
         c.runner.put(s) for c, s in zip(cohorts, jax.tree.unflatten(jax.tree.structure(fresh), leaves), strict=True)
     ]
-    if platform == progress.platform:
+    keys_are_long = all(s.noise.key.shape[-1] == 8 for s in saved if isinstance(s, PrivateState))
+    if platform == progress.platform and keys_are_long:
         return saved
     # Not an exact replay, so a secret key must not be used again: start a new noise epoch. A seeded run has no
     # secret, and keeps its noise so that its result does not depend on the devices.
     for number, (cohort, state) in enumerate(zip(cohorts, saved, strict=True)):
-        if isinstance(state, PrivateState) and cohort.trials[0].settings["noise_seed"] is None:
+        if isinstance(state, PrivateState) and (cohort.trials[0].settings["noise_seed"] is None or not keys_are_long):
             saved[number] = state._replace(noise=fresh[number].noise)
     return saved
 

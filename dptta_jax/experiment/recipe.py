@@ -48,7 +48,7 @@ class Recipe:
         names = ("noise_seed", "noise", "setting", "batch_size", "method.name",
                  "learning_rate", "clip_norm", "noise_multiplier", "seed")  # fmt: skip
         identity = [epoch, [self.settings[name] for name in names], sorted(self.method_settings.items())]
-        return np.frombuffer(hashlib.sha256(json.dumps(identity).encode()).digest()[:8], np.uint32)
+        return np.frombuffer(hashlib.sha256(json.dumps(identity).encode()).digest(), np.uint32)
 
 
 def make_recipe(settings: Settings, image_cost: float = 1.0, photo_cost: float | None = None) -> Recipe:

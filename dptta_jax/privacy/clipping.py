@@ -57,21 +57,20 @@ def clipped_sum(per_example_grads: PyTree, clip_norm: ArrayLike, mask: ArrayLike
     return ClippedSum(jax.tree.map(lambda leaf: leaf.sum(0), clipped), jnp.float32(slots), clip_norm)
 
 
+@jax.jit
 def clip(grads: PyTree, clip_norm: ArrayLike, real: ArrayLike = True) -> PyTree:
     """One gradient, in float32, scaled down to norm `clip_norm` at most; zero if it is not real or not finite."""
     grads = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), grads)
     leaves = jax.tree.leaves(grads)
-    usable = functools.reduce(jnp.logical_and, (jnp.isfinite(leaf).all() for leaf in leaves), jnp.asarray(real))
-    # Squares of huge values overflow. A power of two brings them into range without rounding.
+    # Squares of huge values overflow, and those of tiny ones vanish. A power of two brings the largest near 1.
     largest = functools.reduce(jnp.maximum, (jnp.abs(leaf).max(initial=0) for leaf in leaves))
-    shrink = jnp.where(largest > 2.0**40, 2.0**-80, 1.0).astype(jnp.float32)
-    norm = jnp.sqrt(sum(jnp.square(leaf * shrink).sum() for leaf in leaves))
-
-    def clip_leaf(leaf: jax.Array) -> jax.Array:
-        clipped = jnp.where(norm <= shrink * clip_norm, leaf, leaf * shrink * (clip_norm / norm))
-        return jnp.where(usable, clipped, 0)  # not a product with the flag: 0 · NaN is NaN
-
-    return jax.tree.map(clip_leaf, grads)
+    exponent = jnp.clip(jax.lax.bitcast_convert_type(largest, jnp.int32) >> 23, 1, 253)  # with its bias of 127
+    down, up = (jax.lax.bitcast_convert_type(bits << 23, jnp.float32) for bits in (254 - exponent, exponent))
+    norm = jnp.sqrt(sum(jnp.square(leaf * down).sum() for leaf in leaves))
+    usable = jnp.logical_and(jnp.isfinite(norm), real)
+    factor = jnp.where(usable, jnp.where(norm <= down * clip_norm, up, clip_norm / norm), 0)
+    # Not a product with the flag: 0 · NaN is NaN. The `where` also keeps XLA from merging the two factors.
+    return jax.tree.map(lambda leaf: jnp.where(usable, leaf * down, 0) * factor, grads)
 
 
 def _batch_length(per_example_grads: PyTree) -> int:

@@ -8,10 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
+from dptta_jax.privacy import chacha
+
+WORDS = 8
+
 
 def secret_key() -> np.ndarray:
-    """All 64 bits of a key, from the operating system."""
-    return np.frombuffer(os.urandom(8), np.uint32).copy()
+    """All 256 bits of a key, from the operating system."""
+    return np.frombuffer(os.urandom(4 * WORDS), np.uint32).copy()
 
 
 def secret_key_at_run_time(*inputs: Any) -> jax.Array:
@@ -22,20 +26,24 @@ def secret_key_at_run_time(*inputs: Any) -> jax.Array:
     witnesses = [jnp.ravel(jax.lax.stop_gradient(leaf))[:1] for leaf in jax.tree.leaves(inputs)]
     if not isinstance(jnp.zeros(()), jax.core.Tracer) and not any(isinstance(x, jax.core.Tracer) for x in witnesses):
         return jnp.asarray(secret_key())
-    return io_callback(lambda *_: secret_key(), jax.ShapeDtypeStruct((2,), jnp.uint32), *witnesses)
+    return io_callback(lambda *_: secret_key(), jax.ShapeDtypeStruct((WORDS,), jnp.uint32), *witnesses)
 
 
 def key_bits(key: Any) -> jax.Array:
-    """The raw bits of an integer seed, a typed JAX key or a legacy one."""
+    """The 8 words of an integer seed, of a typed or legacy JAX key, or of 8 words. A short key stays as weak."""
     if isinstance(key, int | np.integer):
-        return jnp.asarray(divmod(int(key) % 2**64, 2**32), jnp.uint32)
-    bits = jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jnp.asarray(key)
-    if bits.shape != (2,) or bits.dtype != jnp.uint32:
-        raise ValueError("key must be an integer, one threefry JAX key, or None for a secret key.")
-    return bits
+        number = int(key) % 2 ** (64 if key < 0 else 256)
+        words = np.frombuffer(number.to_bytes(4 * WORDS, "little"), "<u4")
+        return jnp.asarray(words[[1, 0, *range(2, WORDS)]])  # a JAX key has the high word first
+    typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    bits = jax.random.key_data(key) if typed else key
+    if getattr(bits, "shape", None) not in ((2,), (4,), (WORDS,)) or bits.dtype != jnp.uint32:
+        raise ValueError("key must be None for a secret key; or an integer, one JAX key, or 8 words of uint32.")
+    return jnp.pad(bits, (0, WORDS - len(bits)))
 
 
+@jax.jit
 def split(bits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The bits to carry on with, and a typed key to use once."""
-    carried, once = jax.random.split(jax.random.wrap_key_data(bits, impl="threefry2x32"))
-    return jax.random.key_data(carried), once
+    """The key to carry on with, which is also the one that follows a draw of noise, and a spare one."""
+    block = chacha.blocks(bits, jnp.zeros(1, jnp.uint32))[:, 0]
+    return block[:WORDS], block[WORDS:]

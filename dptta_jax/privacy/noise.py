@@ -5,11 +5,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 
-from dptta_jax.privacy import keys
+from dptta_jax.privacy import gaussian
 from dptta_jax.privacy.strategies import Strategy
 
 PyTree = Any
+
+CLIP_NORMS = (1e-30, 1e30)  # beyond them a float32 sum may underflow or overflow, by more than the noise hides
+_MARGIN = 1 + 2.0**-11  # on the noise, for what float32 rounding in clipping and summing adds to the sensitivity
 
 
 class NoiseState(NamedTuple):
@@ -29,18 +33,45 @@ def start_epoch(strategy: Strategy, key: jax.Array, like: PyTree) -> NoiseState:
     return NoiseState(key, buffers, jnp.int32(0))
 
 
-def draw(strategy: Strategy, steps: int | None, state: NoiseState, like: PyTree) -> tuple[PyTree, NoiseState]:
-    """This step's noise for σ·C = 1, shaped like `like`."""
-    key, once = keys.split(state.key)
-    noise = optax.tree.random_like(once, like, dtype=jnp.float32)
+class Draw(NamedTuple):
+    """One step's randomness. Both trees are shaped like the sum."""
+
+    noise: PyTree  # in whole grid steps
+    uniforms: PyTree
+
+
+def draw(strategy: Strategy, steps: int | None, state: NoiseState, like: PyTree) -> tuple[Draw, NoiseState]:
+    """This step's M⁻¹ξ."""
+    flat, unravel = ravel_pytree(like)
+    *drawn, key = gaussian.sample(state.key, flat.size)
+    white, uniforms = map(unravel, drawn)
     if not strategy.decays:
-        return noise, NoiseState(key, (), state.steps)
+        return Draw(white, uniforms), NoiseState(key, (), state.steps)
     # The decays are too near 1 for an accelerator's default matmul precision.
     with jax.default_matmul_precision("highest"):
-        noise, buffers = strategy.inverse().multiply_next(noise, state.buffers)
+        advance = strategy.inverse().multiply_next
+        earlier, _ = advance(optax.tree.zeros_like(white), state.buffers)
+        _, buffers = advance(optax.tree.scale(gaussian.GRID, white), state.buffers)
+    # Rounded apart from the new noise, so that it shifts that along the grid and leaves no gaps.
+    noise = jax.tree.map(lambda new, old: new + jnp.round(old / gaussian.GRID), white, earlier)
     count = optax.safe_increment(state.steps)
     if steps is not None:
         # s covers `steps` steps and no more, so a longer run goes on in a new epoch.
         ended = count >= steps
         buffers, count = jax.tree.map(lambda leaf: jnp.where(ended, 0, leaf), (buffers, count))
-    return optax.tree.scale(strategy.column_norm(steps), noise), NoiseState(key, buffers, count)
+    return Draw(noise, uniforms), NoiseState(key, buffers, count)
+
+
+@jax.jit
+def noised(total: PyTree, drawn: Draw, clip_norm: jax.Array, multiplier: jax.Array) -> PyTree:
+    """`total` with noise of `multiplier` · `clip_norm`. All NaN, whatever the data, if they are out of range."""
+    # The floors keep the step a normal float, and the sum finite when it is counted in steps. They only add noise.
+    step = jnp.maximum(jnp.maximum(multiplier, 2.0**-60) * (_MARGIN * gaussian.GRID) * clip_norm, 2.0**-125)
+    in_range = (multiplier > 0) & (clip_norm >= CLIP_NORMS[0]) & (clip_norm <= CLIP_NORMS[1])
+    step = jnp.where(in_range, step, jnp.nan)
+
+    def add(leaf: jax.Array, noise: jax.Array, uniform: jax.Array) -> jax.Array:
+        released = gaussian.add_on_grid(leaf / step, noise, uniform) * step
+        return jnp.where((multiplier == 0) | (clip_norm == 0), leaf, released)
+
+    return jax.tree.map(add, total, *drawn)

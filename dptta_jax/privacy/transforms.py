@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,8 +13,8 @@ from jax.typing import ArrayLike
 
 from dptta_jax.privacy import devices, keys
 from dptta_jax.privacy.clipping import ClippedSum, PyTree, clipped_sum
-from dptta_jax.privacy.noise import NoiseState, draw, start_epoch
-from dptta_jax.privacy.strategies import strategy_for
+from dptta_jax.privacy.noise import CLIP_NORMS, NoiseState, draw, noised, start_epoch
+from dptta_jax.privacy.strategies import Strategy, strategy_for
 
 
 def clip_per_example(
@@ -43,7 +44,7 @@ def clip_and_noise(
     clip_norm: ArrayLike,
     noise_multiplier: ArrayLike,
     key: Any = None,
-    noise: str = "independent",
+    noise: str | Strategy = "independent",
     *,
     steps: int | None = None,
     momentum: float = 0.0,
@@ -79,7 +80,8 @@ def clip_and_noise(
     _check_number("noise_multiplier", noise_multiplier, zero_allowed=True)
     if steps is not None and steps < 1:
         raise ValueError(f"steps must be 1 or more, or None if it is not known, not {steps}.")
-    strategy = strategy_for(noise, momentum)
+    _check_range(clip_norm, noise_multiplier)
+    strategy = noise if isinstance(noise, Strategy) else strategy_for(noise, momentum)
 
     def init(params: PyTree) -> NoiseState:
         if key is not None:
@@ -92,12 +94,24 @@ def clip_and_noise(
     ) -> tuple[PyTree, NoiseState]:
         summed = devices.sum_across(_summed(updates, clip_norm, mask, params), axis_name)
         devices.check_noise_is_not_shared(summed.total, state.key)
-        unit_noise, state = draw(strategy, steps, state, summed.total)
+        drawn, state = draw(strategy, steps, _with_long_key(state), summed.total)
+        multiplier = jnp.asarray(noise_multiplier, jnp.float32) * strategy.column_norm(steps)
         # A sum that was clipped more loosely than this transform's C gets the noise that it needs.
-        stddev = jnp.asarray(noise_multiplier, jnp.float32) * summed.clip_norm
-        return jax.tree.map(lambda total, xi: (total + stddev * xi) / summed.slots, summed.total, unit_noise), state
+        total = noised(summed.total, drawn, summed.clip_norm, multiplier)
+        return jax.tree.map(lambda leaf: leaf / summed.slots, total), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _with_long_key(state: NoiseState) -> NoiseState:
+    if jnp.shape(state.key) != (2,):
+        return state
+    warnings.warn(
+        "This state is from dptta_jax 0.1, and its noise key has only 64 bits. It goes on with a key of shape (8,) "
+        "that is no harder to guess. For a full key, replace this transform's state with that of a new init.",
+        stacklevel=3,
+    )
+    return state._replace(key=keys.key_bits(state.key))
 
 
 def _summed(updates: PyTree, clip_norm: ArrayLike, mask: ArrayLike | None, params: PyTree) -> ClippedSum:
@@ -127,4 +141,14 @@ def _check_number(name: str, value: Any, zero_allowed: bool) -> None:
     if not (is_number and math.isfinite(value) and (value > 0 or (zero_allowed and value == 0))):
         raise ValueError(
             f"{name} must be a finite number {'of 0 or more' if zero_allowed else 'above 0'}, not {value}."
+        )
+
+
+def _check_range(clip_norm: Any, noise_multiplier: Any) -> None:
+    if isinstance(clip_norm, jax.core.Tracer) or isinstance(noise_multiplier, jax.core.Tracer):
+        return
+    if noise_multiplier and not CLIP_NORMS[0] <= clip_norm <= CLIP_NORMS[1]:
+        raise ValueError(
+            f"With noise, clip_norm must be between {CLIP_NORMS[0]} and {CLIP_NORMS[1]}, not {clip_norm}: "
+            "float32 cannot hold the sum. Scale the loss instead."
         )

@@ -120,4 +120,4 @@ def test_rule_4_the_key_is_from_the_system_unless_noise_seed_gives_up_the_guaran
     assert secret.privacy and (secret.noise_key() != secret.noise_key()).all()
     assert seeded.privacy is None and (seeded.noise_key() == seeded.noise_key()).all()
     monkeypatch.setattr("os.urandom", lambda count: b"\x01" * count)
-    assert secret.noise_key().tolist() == [0x01010101] * 2
+    assert secret.noise_key().tolist() == [0x01010101] * 8

@@ -47,7 +47,7 @@ def test_finds_nothing_where_there_is_next_to_nothing():
 def halved_noise(patch):
     def draw(*given):
         drawn, state = noise.draw(*given)
-        return jax.tree.map(lambda x: x / 2, drawn), state
+        return drawn._replace(noise=jax.tree.map(lambda x: x / 2, drawn.noise)), state
 
     patch.setattr(transforms, "draw", draw)
 

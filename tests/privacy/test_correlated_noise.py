@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,7 @@ from dptta_jax.privacy.strategies import FOR_MOMENTUM, FOR_PLAIN_SGD, INDEPENDEN
 SIGMA = 2.0
 
 
+@functools.cache
 def emitted(length, width, **options):
     """[length, width] of the noise that the transform adds to a sum, for C = 1."""
     tx = clip_and_noise(1.0, SIGMA, key=0, **options)
@@ -28,10 +31,14 @@ def emitted(length, width, **options):
         ({"noise": "correlated"}, 0.65),
     ],
 )
-def test_mu_recovered_from_the_emitted_covariance_is_within_the_claim(options, at_least):
-    """Moving step t's sum by 2C is a Gaussian mechanism with μ = 2C √(Σ⁻¹)ₜₜ. Sampling adds 0.2 % of error."""
-    mu = 2 * np.sqrt(np.diag(np.linalg.inv(np.cov(emitted(24, 200_000, **options))))).max()
-    assert at_least * 2 / SIGMA < mu < 1.006 * 2 / SIGMA
+def test_mu_recovered_from_the_emitted_noise_is_within_the_claim(options, at_least):
+    """Moving step t's sum by 2C is a Gaussian mechanism with μ = 2C √(Σ⁻¹)ₜₜ. The noise is a linear map of the
+    independent noise of the same key, whose covariance test_noise.py checks. So Σ follows with no sampling error.
+    """
+    white = emitted(24, 200) / SIGMA
+    mixing, residuals, *_ = np.linalg.lstsq(white.T, emitted(24, 200, **options).T)
+    mu = 2 * np.sqrt(np.diag(np.linalg.inv(mixing.T @ mixing))).max()
+    assert residuals.max() < 1e-6 and at_least * 2 / SIGMA < mu < 1.00001 * 2 / SIGMA
 
 
 def test_a_long_run_in_float32_follows_the_strategy_exactly():
@@ -42,7 +49,7 @@ def test_a_long_run_in_float32_follows_the_strategy_exactly():
 
 
 def test_later_noise_cancels_earlier_noise():
-    piled_up = np.sqrt(np.mean(emitted(781, 500, noise="correlated", steps=781).cumsum(0) ** 2)) / SIGMA
+    piled_up = np.sqrt(np.mean(emitted(781, 300, noise="correlated", steps=781).cumsum(0) ** 2)) / SIGMA
     assert piled_up == pytest.approx(3.0, rel=0.05)
     assert FOR_PLAIN_SGD.piled_up_noise(781) == pytest.approx(piled_up, rel=0.05)
     assert FOR_MOMENTUM.piled_up_noise(781, 0.9) < 0.9 * FOR_PLAIN_SGD.piled_up_noise(781, 0.9)

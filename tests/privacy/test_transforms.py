@@ -39,13 +39,18 @@ def test_agrees_with_optax_on_finite_gradients(tx):
     np.testing.assert_allclose(once(tx), flat(total) / 8, atol=1e-6)
 
 
-@given(arrays(np.float32, (1, 5), elements=st.floats(width=32)), st.sampled_from([1e-3, 1.0, 1e4]))
+@given(arrays(np.float32, (1, 5), elements=st.floats(width=32)), st.sampled_from([1e-42, 1e-25, 1e-3, 1.0, 1e4, 1e38]))
 def test_no_gradient_at_all_gets_past_the_bound(grad, clip_norm):
-    assert np.linalg.norm(np.float64(clipped_sum(grad, clip_norm).total)) <= clip_norm * (1 + 1e-6)
+    assert np.linalg.norm(np.float64(jax.jit(clipped_sum)(grad, clip_norm).total)) <= clip_norm * (1 + 1e-6)
 
 
-def test_a_huge_gradient_keeps_its_direction():
-    np.testing.assert_allclose(clipped_sum(jnp.array([[3e37, -4e37]]), 1.0).total, [0.6, -0.8], rtol=1e-6)
+@pytest.mark.parametrize("clip_norm", [1e-36, 1e-25, 1.0, 1e25, 3e38])
+def test_gradients_of_every_size_keep_their_direction_at_every_clip_norm(clip_norm):
+    sizes = 10.0 ** np.arange(-36, 39)[:, None]
+    grads, expected = np.float32(sizes * [0.6, -0.8])[:, None], np.minimum(sizes, clip_norm) * [0.6, -0.8]
+    traced = jax.jit(jax.vmap(clipped_sum, (0, None)))(grads, clip_norm)
+    constant = jax.jit(jax.vmap(lambda grad: clipped_sum(grad, clip_norm)))(grads)
+    np.testing.assert_allclose([traced.total, constant.total], [expected, expected], rtol=1e-6)
 
 
 def test_masked_and_non_finite_examples_add_zero_and_keep_their_slots():
@@ -146,6 +151,9 @@ def test_a_sum_that_was_clipped_more_loosely_gets_more_noise():
     ("mistake", "message"),
     [
         (lambda: clip_and_noise(0, 1), "clip_norm"),
+        (lambda: clip_and_noise(1e-35, 1), "Scale the loss"),
+        (lambda: clip_and_noise(1e35, 1), "Scale the loss"),
+        (lambda: clip_and_noise(1, 1, "seven").init(PARAMS), "key must be"),
         (lambda: clip_and_noise(1, -1), "noise_multiplier"),
         (lambda: clip_and_noise(1, float("nan")), "noise_multiplier"),
         (lambda: clip_and_noise(1, 1, noise="pink"), "correlated"),
