@@ -12,7 +12,7 @@ from dptta_jax import default_config
 
 def get_config() -> ConfigDict:
     config = default_config()
-    config.diagnostics = True
+    config.data.limit, config.diagnostics = 1024, True
     arms = [{"mode": "plain"}, {"method.name": ["tent", "eata", "sar", "deyo", "deyo_come"]}]
     config.sweep = [arm | {"seed": [0, 1, 2]} for arm in arms]
     return config

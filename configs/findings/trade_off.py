@@ -10,6 +10,8 @@ from dptta_jax import default_config
 
 def get_config() -> ConfigDict:
     config = default_config()
+    config.data.limit, config.clip_norm, config.method.fisher_alpha = 1024, 0.1, 10
+    config.tuning_rates = "0.008,0.03,0.12,0.5,2"
     shared = {
         "setting": ["continual", "episodic"],
         "method.name": ["tent", "eata", "sar", "deyo", "deyo_come"],
