@@ -14,7 +14,7 @@ from dptta_jax.adapt.state import Hyper
 from dptta_jax.cli.process import set_up_process
 from dptta_jax.experiment.task import batching_for
 from dptta_jax.methods.registry import METHODS
-from dptta_jax.models.model import load_model
+from dptta_jax.models.loading import load_model
 from dptta_jax.privacy.keys import secret_key
 
 # Only the entropy filter rejects images, and the augmentation is the one that both sides can make alike.
@@ -26,7 +26,7 @@ def prepare(case: Case) -> Side:
     model, images = load_model(case.folder, case.dtype), case.images()
     method, predict = METHODS[case.method](1000, **_SETTINGS.get(case.method, {})), model.predictor()
     names = model.norm_names(method.objective.adapts)
-    network = Network.of(lambda params, x: case.logit_scale * predict(params, x), model.params, names)
+    network = Network.of(lambda params, x: case.logit_scale * predict(params, x).logits, model.params, names)
     mesh, batching = mesh_for([1], case.batch_size), batching_for(case._asdict(), images.shape[1:])
     runner = Runner(build_step(network, method, case.mode, batching, case.noise), mesh)
     params, real = place(model.params, mesh, REPLICATED), np.ones(case.batch_size, bool)

@@ -65,7 +65,7 @@ def decoding_rate(model: str, images: str, workers: int) -> float:
     from dptta_jax.data.loader import load_batches
     from dptta_jax.data.order import arrange
     from dptta_jax.data.sources import choose_visits, open_catalog
-    from dptta_jax.models.model import load_layout
+    from dptta_jax.models.loading import load_layout
 
     stream = arrange(choose_visits(open_catalog(images, ClassIndex(1000, None)), "all", 5), 64)
     inputs, start = load_layout(model).inputs, time.perf_counter()

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from dptta_jax.methods.entropies import entropy
-from dptta_jax.models.model import load_layout, load_model
+from dptta_jax.models.loading import load_layout, load_model
 from dptta_jax.models.weights import parameter_shapes
 from dptta_jax.trees import named_leaves
 
@@ -37,7 +37,7 @@ def images(count: int) -> np.ndarray:
 def logit_scales(folder: Path, batch: np.ndarray) -> dict[str, float]:
     """For each filtering method, the factor on the logits at which its entropy filter passes half of `batch`."""
     model = load_model(str(folder))
-    predict = jax.jit(model.predictor())
+    predict = jax.jit(lambda params, images: model.predictor()(params, images).logits)
     logits = np.concatenate([predict(model.params, batch[start : start + 2]) for start in range(0, len(batch), 2)])
     scales = {}
     for method, level in FILTER_LEVELS.items():

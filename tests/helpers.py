@@ -22,7 +22,7 @@ from dptta_jax.experiment.config import default_settings, updated
 from dptta_jax.experiment.plan import plan_trials
 from dptta_jax.methods.eata import Anchor
 from dptta_jax.methods.registry import METHODS
-from dptta_jax.models.model import load_layout
+from dptta_jax.models.loading import load_layout
 from dptta_jax.models.weights import parameter_shapes
 from dptta_jax.trees import named_leaves
 

@@ -20,11 +20,11 @@ import optax
 from safetensors.numpy import save_file
 
 from dptta_jax.data.demo import CLASSES
-from dptta_jax.models.vit import ViTSpec
+from dptta_jax.models.architectures.vit import ViTSpec
 from dptta_jax.trees import PyTree, named_leaves
 
 PACKAGE = Path(__file__).parent.parent / "dptta_jax"
-SPEC = ViTSpec(num_classes=10, patch_size=7, width=64, depth=4, heads=4, hidden=128)
+SPEC = ViTSpec(outputs=10, patch_size=7, width=64, depth=4, heads=4, hidden=128)
 MEAN, STD = 0.5, 0.5
 TRAINING, TUNING = 54_000, 5_000
 EPOCHS, BATCH = 14, 128
@@ -43,7 +43,7 @@ def write_split(name: str, images: np.ndarray, labels: np.ndarray) -> None:
 
 
 def predict(params: PyTree, images: jax.Array) -> jax.Array:
-    return SPEC.build().apply({"params": params}, (images / 255 - MEAN) / STD)
+    return SPEC.build(jnp.float32).apply({"params": params}, (images / 255 - MEAN) / STD).logits
 
 
 def train(images: np.ndarray, labels: np.ndarray) -> PyTree:
@@ -61,7 +61,7 @@ def train(images: np.ndarray, labels: np.ndarray) -> PyTree:
         updates, state = optimizer.update(grads, state, params)
         return optax.apply_updates(params, updates), state, value
 
-    params = SPEC.build().init(jax.random.key(0), jnp.zeros((1, 28, 28, 1)))["params"]
+    params = SPEC.build(jnp.float32).init(jax.random.key(0), jnp.zeros((1, 28, 28, 1)))["params"]
     state, rng = optimizer.init(params), np.random.default_rng(0)
     for epoch in range(EPOCHS):
         for batch in rng.permutation(len(images))[: steps * BATCH].reshape(steps, BATCH):

@@ -1,7 +1,6 @@
-"""Resizes and crops an image as timm's evaluation transform does. The pixels stay uint8: the device normalises."""
+"""Resizes and crops an image as the checkpoint's own library does. The pixels stay uint8: the device normalises."""
 
 import contextlib
-import math
 import threading
 
 import numpy as np
@@ -17,23 +16,32 @@ _one_large_image = threading.Lock()  # so that memory does not grow with the cou
 
 def preprocess(image: Image.Image | np.ndarray, inputs: InputSpec, how: str = "model") -> np.ndarray:
     """`model` is the checkpoint's own transform. `native` only crops, unless the image is too small for that."""
+    size = inputs.height, inputs.width
+    resizes = how == "model" and not inputs.crop_only
     if isinstance(image, np.ndarray):
-        if image.shape == inputs.shape and (how == "native" or inputs.crop_fraction == 1):
+        if image.shape == inputs.shape and (not resizes or inputs.size_before_crop == size):
             return image
         image = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
     check_size(*image.size)
     with _one_large_image if image.width * image.height > _LARGE else contextlib.nullcontext():
         image = as_displayed(image, inputs.shape[2])
-        if how == "model" or image.width < inputs.width or image.height < inputs.height:
-            image = _resized(image, inputs, inputs.crop_fraction if how == "model" else 1.0)
-        left, top = round((image.width - inputs.width) / 2), round((image.height - inputs.height) / 2)
+        if resizes or image.width < inputs.width or image.height < inputs.height:
+            image = _resized(image, inputs, *(inputs.size_before_crop if resizes else size))
+        left, top = _margin(image.width - inputs.width, inputs), _margin(image.height - inputs.height, inputs)
         return np.asarray(image.crop((left, top, left + inputs.width, top + inputs.height))).reshape(inputs.shape)
 
 
-def _resized(image: Image.Image, inputs: InputSpec, crop_fraction: float) -> Image.Image:
-    width, height = math.floor(inputs.width / crop_fraction), math.floor(inputs.height / crop_fraction)
+def _margin(excess: int, inputs: InputSpec) -> int:
+    """A negative one pads with black."""
+    return int(excess / 2) if inputs.crop_rounds_down or excess < 0 else round(excess / 2)
+
+
+def _resized(image: Image.Image, inputs: InputSpec, height: int, width: int) -> Image.Image:
     if not inputs.squash:
-        if image.width * height <= image.height * width:
+        if height != width:  # timm rounds for an oblong model, and truncates for a square one
+            ratio = min(image.height / height, image.width / width)
+            height, width = round(image.height / ratio), round(image.width / ratio)
+        elif image.width <= image.height:
             height = int(width * image.height / image.width)
         else:
             width = int(height * image.width / image.height)

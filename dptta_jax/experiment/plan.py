@@ -22,7 +22,7 @@ from dptta_jax.experiment.recipe import Recipe, make_recipe
 from dptta_jax.experiment.task import Task, build_method, class_index, fisher_stream
 from dptta_jax.methods.registry import source_hash
 from dptta_jax.models.hub import DEMO_MODEL, PAPER_MODEL
-from dptta_jax.models.model import load_model
+from dptta_jax.models.loading import load_model
 from dptta_jax.privacy.repeats import repeat_cost
 from dptta_jax.privacy.strategies import strategy_for
 

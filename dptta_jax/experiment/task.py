@@ -30,7 +30,7 @@ class Task:
 
     @property
     def num_classes(self) -> int:
-        return len(self.classes) if self.classes else self.model.layout.spec.num_classes
+        return len(self.classes) if self.classes else self.model.num_classes
 
     def network(self, method: Method) -> Network:
         names = self.model.norm_names(method.objective.adapts)
@@ -40,7 +40,7 @@ class Task:
 
 
 def class_index(model: Model) -> ClassIndex:
-    return ClassIndex(model.layout.spec.num_classes, model.layout.label_names)
+    return ClassIndex(model.num_classes, model.layout.label_names)
 
 
 def batching_for(settings: Settings, image_shape: tuple[int, ...]) -> Batching:

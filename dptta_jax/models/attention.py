@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from dptta_jax.models.layers import Linear, precision_for
 
 
-def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    """Attention over [batch, tokens, heads, features], with a float32 softmax."""
+def attend(query: jax.Array, key: jax.Array, value: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+    """Attention over [batch, tokens, heads, features], with a float32 softmax. `bias` is added to the scores."""
     precision = precision_for(query.dtype)
     query = query * query.shape[-1] ** -0.5
     scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, precision=precision, preferred_element_type=jnp.float32)
+    scores = scores if bias is None else scores + bias
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(value.dtype), value, precision=precision)
 
 
@@ -60,10 +61,13 @@ class Attention(nn.Module):
     fused: bool
 
     @nn.compact
-    def __call__(self, x: jax.Array, queries: int) -> jax.Array:
+    def __call__(self, x: jax.Array, queries: int, bias: jax.Array | None = None) -> jax.Array:
         """The outputs of the first `queries` tokens, each attending to all tokens."""
         batch, tokens, width = x.shape
         qkv = Linear(3 * width, self.dtype, self.qkv_bias, name="qkv")(x)
         query, key, value = (part.reshape(batch, tokens, self.heads, -1) for part in jnp.split(qkv, 3, axis=-1))
-        mixed = (attend_fused if self.fused and queries == tokens else attend)(query[:, :queries], key, value)
+        if self.fused and queries == tokens and bias is None:
+            mixed = attend_fused(query, key, value)
+        else:
+            mixed = attend(query[:, :queries], key, value, bias)
         return Linear(width, self.dtype, name="proj")(mixed.reshape(batch, queries, width))

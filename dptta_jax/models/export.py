@@ -8,38 +8,63 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from dptta_jax.errors import UserError
-from dptta_jax.models.hub import WEIGHTS
-from dptta_jax.models.model import Model, sha256_of
+from dptta_jax.errors import UserError, listed
+from dptta_jax.models.hub import SHARD_INDEX, WEIGHTS
+from dptta_jax.models.model import Model
+from dptta_jax.models.shards import opened
 from dptta_jax.trees import named_leaves
 
 FORMAT_VERSION = 1
 STATEMENT = "privacy.json"
 
 
-def export_model(model: Model, adapted: dict[str, np.ndarray], privacy: dict[str, Any] | None, folder: Path) -> None:
-    """Frozen tensors are copied bit for bit. Adapted ones are float32: half precision would round the change away."""
-    if not model.weights_file.is_file() or sha256_of(model.weights_file) != model.sha256:
-        raise UserError(f"{model.weights_file} changed after it was loaded. Put the original back, and try again.")
-    tensors = dict(_tensors(model, adapted))
+def export_model(
+    model: Model, adapted: dict[str, np.ndarray], privacy: dict[str, Any] | None, folder: Path, **more: Any
+) -> None:
+    """Writes `model` with any of its tensors replaced by `adapted`. `more` are further keys of the statement.
+
+    Frozen tensors are copied bit for bit. Adapted ones are float32: half precision would round the change away.
+    """
+    leaves, shards = named_leaves(model.params), model.shards
+    if misfits := [name for name in adapted if name not in leaves or np.shape(adapted[name]) != leaves[name].shape]:
+        raise ValueError(f"The model has no tensors of these names and shapes: {listed(misfits)}")
+    if not all(path.is_file() for path in shards.paths) or shards.sha256() != model.sha256:
+        raise UserError(f"The weights in {model.folder} changed after loading. Put the original back, and try again.")
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        safetensors.numpy.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
-    except safetensors.SafetensorError as error:
-        raise OSError(str(error)) from error
-    statement = {"format_version": FORMAT_VERSION, "source_sha256": model.sha256, "privacy": privacy}
-    for name, content in (model.layout.files | {STATEMENT: statement}).items():
+    files, size = dict(model.layout.files), 0
+    for path in shards.paths:
+        tensors = dict(_tensors(model, adapted, path))
+        size += sum(tensor.nbytes for tensor in tensors.values())
+        try:
+            safetensors.numpy.save_file(tensors, folder / path.name, metadata={"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
+    if shards.indexed:
+        homes = {key: path.name for key, path in shards.keys().items()}
+        files[SHARD_INDEX] = {"metadata": {"total_size": size}, "weight_map": homes}
+        (folder / WEIGHTS).unlink(missing_ok=True)  # an earlier export's, which every loader would prefer
+    files[STATEMENT] = {"format_version": FORMAT_VERSION, "source_sha256": model.sha256, "privacy": privacy} | more
+    for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
-    (folder / WEIGHTS).chmod((folder / STATEMENT).stat().st_mode)  # safetensors writes for the owner alone
+    for path in shards.paths:
+        (folder / path.name).chmod((folder / STATEMENT).stat().st_mode)  # safetensors writes for the owner alone
 
 
-def _tensors(model: Model, adapted: dict[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
-    with safetensors.safe_open(model.weights_file, framework="np") as file:
-        for name, loaded in named_leaves(model.params).items():
-            keys = model.layout.stored_as(name)
-            for key, part in zip(keys, np.split(adapted.get(name, loaded), len(keys)), strict=True):
-                stored = file.get_slice(key)
+def _tensors(model: Model, adapted: dict[str, np.ndarray], path: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """Those of one file."""
+    in_memory = {}
+    for name, loaded in named_leaves(model.params).items():
+        keys = model.layout.stored_as(name)
+        parts = model.layout.spec.parts(name, np.asarray(adapted.get(name, loaded)), len(keys))
+        in_memory |= {key: (name, part, len(keys) == 1) for key, part in zip(keys, parts, strict=True)}
+    with opened(path) as file:
+        for key in file.keys():  # noqa: SIM118
+            stored = file.get_slice(key)
+            if key in in_memory:
+                name, part, is_whole = in_memory[key]
                 changed = name in adapted or tuple(stored.get_shape()) != part.shape
                 # What is in memory exactly as it was stored is not read again, which would double the peak.
-                in_memory = changed or (stored.get_dtype() == "F32" and part.dtype == np.float32)
-                yield key, np.ascontiguousarray(part, np.float32) if in_memory else file.get_tensor(key)
+                if changed or (is_whole and stored.get_dtype() == "F32" and part.dtype == np.float32):
+                    yield key, np.ascontiguousarray(part, np.float32)
+                    continue
+            yield key, file.get_tensor(key)

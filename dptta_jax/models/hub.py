@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,26 @@ from dptta_jax.errors import UserError, first_line
 DEMO_MODEL = "demo"
 PAPER_MODEL = "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k"
 CONFIG, WEIGHTS, PREPROCESSOR = "config.json", "model.safetensors", "preprocessor_config.json"
+SHARD_INDEX = f"{WEIGHTS}.index.json"
 
 
-def checkpoint_folder(model: str, file: str = CONFIG) -> Path:
-    """A folder that has the config, and `file` if the checkpoint has that."""
+def checkpoint_folder(model: str) -> Path:
+    """The folder that has the config. For a hub id, `find_file` fetches the rest into it."""
+    return _local_folder(model) or _snapshot(model)
+
+
+def find_file(model: str, file: str) -> Path | None:
+    """None if the checkpoint lacks it, or if the hub is out of reach and the cache lacks it."""
+    path = checkpoint_folder(model) / file
+    if not path.is_file() and not _local_folder(model):
+        import huggingface_hub
+
+        with _explained(model), contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
+            huggingface_hub.hf_hub_download(model, file, revision=path.parent.name)  # from the config's own commit
+    return path if path.is_file() else None
+
+
+def _local_folder(model: str) -> Path | None:
     if model == DEMO_MODEL:
         return Path(__file__).parent / "demo_vit"
     path = Path(model).expanduser()
@@ -25,21 +42,21 @@ def checkpoint_folder(model: str, file: str = CONFIG) -> Path:
         raise UserError(f"The model {model} is a file. Name the folder that holds {CONFIG} and {WEIGHTS}.")
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         raise UserError(f"There is no model folder {model}. Give a folder, or a hub id such as {PAPER_MODEL}.")
-    return _download(model, file)
+    return None
 
 
 @functools.cache
-def _download(model: str, file: str) -> Path:
+def _snapshot(model: str) -> Path:
     import huggingface_hub
 
+    with _explained(model):
+        return Path(huggingface_hub.hf_hub_download(model, CONFIG)).parent
+
+
+@contextlib.contextmanager
+def _explained(model: str) -> Iterator[None]:
     try:
-        if file == CONFIG:
-            return Path(huggingface_hub.hf_hub_download(model, CONFIG)).parent
-        # From the config's own commit, whose files need no further request once they are cached.
-        snapshot = _download(model, CONFIG)
-        with contextlib.suppress(huggingface_hub.errors.RemoteEntryNotFoundError):
-            huggingface_hub.hf_hub_download(model, file, revision=snapshot.name)
-        return snapshot
+        yield
     except Exception as error:  # the client's failures have no common base
         answers = [getattr(cause, "response", None) for cause in (error, error.__cause__)]
         reason = next((f"HTTP {answer.status_code}" for answer in answers if answer is not None), type(error).__name__)
@@ -54,7 +71,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
         raise UserError(f"{path.parent} has no {path.name}. Give a checkpoint saved by timm or transformers.") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path}: {first_line(error)}. Save or download the checkpoint again.") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} is not a model's settings. Give a checkpoint saved by timm or transformers.")

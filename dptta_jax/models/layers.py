@@ -11,6 +11,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from dptta_jax.models.settings import one_of
+
+FROZEN_STATISTICS = ("running_mean", "running_var")
+
 weight_init = nn.initializers.truncated_normal(0.02)
 
 
@@ -24,23 +28,32 @@ def gelu(x: jax.Array) -> jax.Array:
     return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))
 
 
+def _swiglu(x: jax.Array) -> jax.Array:
+    gate, value = jnp.split(x, 2, axis=-1)
+    return jax.nn.silu(gate) * value
+
+
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": gelu,
-    "gelu_tanh": jax.nn.gelu,
+    **dict.fromkeys(("gelu_tanh", "gelu_new", "gelu_pytorch_tanh", "gelu_fast"), jax.nn.gelu),
     "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
     "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
+    **dict.fromkeys(("silu", "swish"), jax.nn.silu),
+    "swiglu": _swiglu,
 }
+ACTIVATION = one_of(name for name in ACTIVATIONS if name != "swiglu")  # which halves the width, so no config names it
 
 
 class Linear(nn.Module):
     features: int
     dtype: Any = jnp.float32
     use_bias: bool = True
+    kernel: tuple[int, ...] = ()  # (1, 1) if it is stored as a convolution
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        weight = self.param("weight", weight_init, (self.features, x.shape[-1])).astype(self.dtype)
+        weight = self.param("weight", weight_init, (self.features, x.shape[-1], *self.kernel))
+        weight = weight.reshape(self.features, -1).astype(self.dtype)
         y = jnp.einsum("...i,oi->...o", x.astype(self.dtype), weight, precision=precision_for(self.dtype))
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
@@ -52,11 +65,42 @@ class LayerNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        weight = self.param("weight", nn.initializers.ones, x.shape[-1:])
-        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
-        x = x.astype(jnp.float32)
-        centred = x - x.mean(-1, keepdims=True)
-        return centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.eps) * weight + bias
+        weight, bias = _scale_and_bias(self, x)
+        return _standardised(x, (-1,), self.eps) * weight + bias
+
+
+class GroupNorm(nn.Module):
+    groups: int
+    eps: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        weight, bias = _scale_and_bias(self, x)
+        grouped = x.reshape(len(x), -1, self.groups, x.shape[-1] // self.groups)
+        return _standardised(grouped, (1, 3), self.eps).reshape(x.shape) * weight + bias
+
+
+class FrozenBatchNorm(nn.Module):
+    """BatchNorm with the checkpoint's statistics. It never reads the batch's, so no image affects another."""
+
+    eps: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        weight, bias = _scale_and_bias(self, x)
+        mean, variance = (self.param(name, nn.initializers.ones, x.shape[-1:]) for name in FROZEN_STATISTICS)
+        return (x.astype(jnp.float32) - mean) * (jax.lax.rsqrt(variance + self.eps) * weight) + bias
+
+
+def _scale_and_bias(norm: nn.Module, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    shape = x.shape[-1:]
+    return norm.param("weight", nn.initializers.ones, shape), norm.param("bias", nn.initializers.zeros, shape)
+
+
+def _standardised(x: jax.Array, axes: tuple[int, ...], eps: float) -> jax.Array:
+    x = x.astype(jnp.float32)
+    centred = x - x.mean(axes, keepdims=True)
+    return centred * jax.lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + eps)
 
 
 class Mlp(nn.Module):
@@ -69,6 +113,31 @@ class Mlp(nn.Module):
         hidden = Linear(self.hidden, self.dtype, name="fc1")(x)
         hidden = ACTIVATIONS[self.activation](hidden.astype(jnp.float32))
         return Linear(x.shape[-1], self.dtype, name="fc2")(hidden)
+
+
+class Conv(nn.Module):
+    """A convolution of odd size, padded with zeros by half of it."""
+
+    features: int
+    size: int
+    dtype: Any
+    stride: int = 1
+    groups: int = 1
+    use_bias: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        weight = self.param("weight", weight_init, (self.features, x.shape[-1] // self.groups, self.size, self.size))
+        y = jax.lax.conv_general_dilated(
+            x.astype(self.dtype),
+            weight.astype(self.dtype),
+            window_strides=(self.stride,) * 2,
+            padding=[(self.size // 2,) * 2] * 2,
+            dimension_numbers=("NHWC", "OIHW", "NHWC"),
+            feature_group_count=self.groups,
+            precision=precision_for(self.dtype),
+        )
+        return y + self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else y
 
 
 class PatchConv(nn.Module):

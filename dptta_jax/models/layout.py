@@ -1,16 +1,15 @@
 """What a checkpoint's settings say of its model, in the same terms for every library."""
 
 import dataclasses
-import re
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from dptta_jax.errors import UserError
 from dptta_jax.inputs import InputSpec
-from dptta_jax.models.convnext import ConvNeXtSpec
-from dptta_jax.models.vit import ViTSpec
+from dptta_jax.models.architectures.interface import Renames, Spec, renamed
+from dptta_jax.models.settings import Kind, Settings, one_of
 
-_BATCH_NORM_FAMILIES = r"res2?ne[sx]?t|efficientnet|mobile(net|vit)|densenet|regnet|inception|xception|vgg\d+_bn|levit"
+CHANNELS = one_of([1, 3])
+PIL_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by their numbers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,27 +17,38 @@ class Layout:
     """A checkpoint, without its weights.
 
     Attributes:
-        stored_as: a parameter's tensors in the checkpoint. Several are joined along the first axis.
+        renames: the checkpoint's names for the parameters, where they differ.
+        unused: a pattern for the end of the names of tensors that inference does not read.
         files: the JSON files that an export needs, by name.
+        tag: which of timm's trainings of the architecture it is.
+        prefix: what all of its tensors' names start with.
     """
 
-    spec: ViTSpec | ConvNeXtSpec
+    spec: Spec
     inputs: InputSpec
     label_names: tuple[str, ...] | None
-    stored_as: Callable[[str], tuple[str, ...]]
+    renames: Renames
+    unused: str | None
     files: dict[str, dict[str, Any]]
     notes: tuple[str, ...] = ()
+    tag: str | None = None
+    prefix: str = ""
+
+    def stored_as(self, name: str) -> tuple[str, ...]:
+        """A parameter's tensors in the checkpoint."""
+        return tuple(self.prefix + key for key in renamed(self.renames, name))
 
 
 def refuse_architecture(name: str) -> NoReturn:
-    supported = "Use a ViT, DeiT or DeiT-III or a ConvNeXt from timm, or a ViT from transformers."
-    if re.search(_BATCH_NORM_FAMILIES, name.lower()):
-        raise UserError(
-            f"{name} is not supported: it uses BatchNorm, and batch statistics let one image change the others' "
-            f"gradients and predictions, which breaks the privacy guarantee. {supported}"
-        )
-    raise UserError(f"The architecture {name} is not supported. {supported}")
+    raise UserError(
+        f"The architecture {name[:80]!r} is not supported. Use a ViT, DeiT, DINOv2, Swin, ConvNeXt or ResNet "
+        "from timm or transformers, or give an Adapter your own JAX model."
+    )
 
 
-def pair(size: Any) -> tuple[int, int]:
-    return (size, size) if isinstance(size, int) else (int(size[-2]), int(size[-1]))
+def per_channel(settings: Settings, key: str, kind: Kind, channels: int) -> tuple[float, ...]:
+    """One value stands for all channels. A grey model that kept three takes their mean, as in timm."""
+    values = settings.get(key, kind)
+    if len(values) not in (1, 3):
+        settings.refuse(f"{key} has {len(values)} values, but only 1 and 3 channels are supported")
+    return values if len(values) == channels else (sum(values) / len(values),) * channels

@@ -1,4 +1,4 @@
-"""Reads timm's `config.json`."""
+"""Reads timm's `config.json`, also as transformers saves it."""
 
 import copy
 import re
@@ -6,98 +6,70 @@ from typing import Any
 
 from dptta_jax.errors import UserError, listed
 from dptta_jax.inputs import InputSpec
-from dptta_jax.models.convnext import ConvNeXtSpec
+from dptta_jax.models.architectures import ARCHITECTURES
+from dptta_jax.models.architectures.interface import Architecture
 from dptta_jax.models.hub import CONFIG
-from dptta_jax.models.layout import Layout, pair, refuse_architecture
-from dptta_jax.models.vit import ViTSpec
+from dptta_jax.models.layout import CHANNELS, PIL_FILTERS, Layout, per_channel, refuse_architecture
+from dptta_jax.models.settings import CROP, LABELS, MEAN, OUTPUTS, SIZE, STD, TEXT, Settings, one_of
 
-_VITS = {  # width, depth, heads
-    "tiny": (192, 12, 3),
-    "small": (384, 12, 6),
-    "medium": (512, 12, 8),
-    "base": (768, 12, 12),
-    "large": (1024, 24, 16),
-    "huge": (1280, 32, 16),
-}
-_CONVNEXTS = {  # blocks in the third stage, width of the first
-    "tiny": (9, 96),
-    "small": (27, 96),
-    "base": (27, 128),
-    "large": (27, 192),
-    "xlarge": (27, 256),
-}
-_TRAINING_ONLY = re.compile(r".*drop.*_rate|weight_init|fix_init|head_init_scale|dynamic_img_size")
+_NO_EFFECT = re.compile(r".*drop.*_rate|weight_init|fix_init|head_init_scale|zero_init_last|dynamic_img_size")
 
 
-def timm_layout(config: dict[str, Any], image_size: int | None) -> Layout:
-    name, preprocessing = config["architecture"], config.get("pretrained_cfg", config)
-    args = {key: value for key, value in config.get("model_args", {}).items() if not _TRAINING_ONLY.fullmatch(key)}
-    num_classes = args.pop("num_classes", config.get("num_classes", preprocessing.get("num_classes")))
-    args.pop("in_chans", None)  # the mean has a value for each channel
-    size = pair(args.pop("img_size", preprocessing["input_size"]))
-    pool = args.pop("global_pool", config.get("global_pool"))
-    spec: ViTSpec | ConvNeXtSpec
-    if found := re.fullmatch(rf"(vit|deit|deit3)_({'|'.join(_VITS)})_patch(\d+)_\d+", name):
-        spec = _vit(found, args, num_classes, pool or "token")
-    elif (found := re.fullmatch(rf"convnext_({'|'.join(_CONVNEXTS)})", name)) and pool in (None, "avg"):
-        depth, width = _CONVNEXTS[found[1]]
-        widths = args.pop("dims", [width * 2**stage for stage in range(4)])
-        spec = ConvNeXtSpec(num_classes, tuple(args.pop("depths", (3, 3, depth, 3))), tuple(widths))
-    else:
-        refuse_architecture(name)
-    if args:
-        raise UserError(f"This {name} has model_args that are not supported: {listed(args)}. Use a standard variant.")
-    if preprocessing.get("crop_mode", "center") not in ("center", "squash"):
-        raise UserError(f"The crop_mode {preprocessing['crop_mode']} is not supported. Use center or squash.")
+def timm_layout(config: Settings, image_size: int | None) -> Layout:
+    name, _, tag = config.get("architecture", TEXT).partition(".")
+    architecture, found = _find(name)
     if image_size:
-        size, config = (image_size, image_size), _resized(config, image_size, isinstance(spec, ViTSpec))
-    inputs = InputSpec(
-        *size,
-        mean=tuple(preprocessing["mean"]),
-        std=tuple(preprocessing["std"]),
-        interpolation=preprocessing.get("interpolation", "bicubic"),
-        crop_fraction=preprocessing.get("crop_pct") or 0.875,
-        squash=preprocessing.get("crop_mode") == "squash",
+        config = Settings(_resized(config.values, image_size, architecture.timm_fixes_size), config.where)
+    preprocessing = config.section("pretrained_cfg") if "pretrained_cfg" in config.values else config
+    implied = {key: config.values[key] for key in ("num_classes", "global_pool") if key in config.values}
+    args = config.section("model_args").over(implied).over({"img_size": preprocessing.get("input_size", SIZE)})
+    outputs = (args if "num_classes" in args.values else preprocessing).get("num_classes", OUTPUTS)
+    spec, inputs = architecture.from_timm(found, args, outputs), _inputs(preprocessing, args, image_size)
+    if unknown := [key for key in args.values if key not in args.read and not _NO_EFFECT.fullmatch(key)]:
+        raise UserError(
+            f"This {name} has model_args that are not supported: {listed(unknown)}. Use a standard variant."
+        )
+    names, files = _label_names(config, outputs), {CONFIG: config.values}
+    tag = preprocessing.get("tag", TEXT, None) or tag
+    return Layout(spec, inputs, names, spec.renames(), architecture.unused, files, tag=tag or None)
+
+
+def _find(name: str) -> tuple[Architecture, re.Match[str]]:
+    for architecture in ARCHITECTURES:
+        if found := re.fullmatch(architecture.timm_names, name):
+            return architecture, found
+    refuse_architecture(name)
+
+
+def _inputs(preprocessing: Settings, args: Settings, image_size: int | None) -> InputSpec:
+    is_grey = preprocessing.get("input_size", SIZE)[:-2] == (1,) or len(preprocessing.get("mean", MEAN)) == 1
+    channels = args.get("in_chans", CHANNELS, None) or (1 if is_grey else 3)
+    *_, height, width = args.get("img_size", SIZE)
+    return InputSpec(
+        image_size or height,
+        image_size or width,
+        mean=per_channel(preprocessing, "mean", MEAN, channels),
+        std=per_channel(preprocessing, "std", STD, channels),
+        interpolation=preprocessing.get("interpolation", one_of(PIL_FILTERS), "bicubic"),
+        crop_fraction=preprocessing.get("crop_pct", CROP, None) or 0.875,
+        squash=preprocessing.get("crop_mode", one_of(["center", "squash"]), None) == "squash",
     )
-    return Layout(spec, inputs, _label_names(config, num_classes), lambda name: (name,), {CONFIG: config})
 
 
-def _vit(name: re.Match[str], args: dict[str, Any], num_classes: int, pool: str) -> ViTSpec:
-    """Takes the arguments that it understands out of `args`."""
-    if pool not in ("token", "avg"):
-        raise UserError(f"The global_pool {pool!r} is not supported. Use a ViT with token or avg pooling.")
-    deit3 = name[1] == "deit3"
-    width, depth, heads = _VITS[name[2]]
-    width, fc_norm = args.pop("embed_dim", width), args.pop("fc_norm", None)
-    return ViTSpec(
-        num_classes,
-        patch_size=args.pop("patch_size", int(name[3])),
-        width=width,
-        depth=args.pop("depth", depth),
-        heads=args.pop("num_heads", heads),
-        hidden=int(width * args.pop("mlp_ratio", 4)),
-        activation=args.pop("act_layer", None) or "gelu",
-        qkv_bias=args.pop("qkv_bias", True),
-        class_token=args.pop("class_token", True),
-        class_token_has_position=not args.pop("no_embed_class", deit3),
-        layer_scale=bool(args.pop("init_values", deit3)),
-        average_pool=pool == "avg",
-        norm_after_pool=pool == "avg" if fc_norm is None else fc_norm,
-    )
-
-
-def _label_names(config: dict[str, Any], num_classes: int) -> tuple[str, ...] | None:
-    names = config.get("label_names") or config.get("labels")
+def _label_names(config: Settings, outputs: int) -> tuple[str, ...] | None:
+    names = config.get("label_names", LABELS, None) or config.get("labels", LABELS, None)
     if isinstance(names, dict):
-        names = [names.get(str(index), str(index)) for index in range(num_classes)]
+        names = [names.get(str(index), index) for index in range(outputs)]
     return tuple(map(str, names)) if names else None
 
 
 def _resized(config: dict[str, Any], size: int, has_fixed_size: bool) -> dict[str, Any]:
+    """Of a config that has been read without fault."""
     config = copy.deepcopy(config)
     preprocessing = config.get("pretrained_cfg", config)
-    preprocessing["input_size"] = [preprocessing["input_size"][0], size, size]
+    channels = preprocessing["input_size"][:-2] if isinstance(preprocessing["input_size"], list) else []
+    preprocessing["input_size"] = [*channels, size, size]
     preprocessing.pop("test_input_size", None)
     if has_fixed_size:
-        config.setdefault("model_args", {})["img_size"] = size
+        config["model_args"] = (config.get("model_args") or {}) | {"img_size": size}
     return config

@@ -1,84 +1,79 @@
 """Reads a checkpoint's tensors into a model's parameters, and refuses any that do not fit."""
 
-import math
+import re
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
-from PIL import Image
 
-from dptta_jax.errors import UserError, first_line, listed
+from dptta_jax.errors import UserError, listed, printable
+from dptta_jax.inputs import InputSpec
 from dptta_jax.models.layout import Layout
-from dptta_jax.models.vit import ViTSpec
+from dptta_jax.models.shards import Shards, opened
 from dptta_jax.trees import PyTree, map_named, named_leaves
 
 
 def parameter_shapes(layout: Layout) -> PyTree:
     images = jax.ShapeDtypeStruct((1, *layout.inputs.shape), jnp.float32)
-    return jax.eval_shape(layout.spec.build().init, jax.ShapeDtypeStruct((2,), jnp.uint32), images)["params"]
+    init = layout.spec.build(jnp.float32).init
+    return jax.eval_shape(init, jax.ShapeDtypeStruct((2,), jnp.uint32), images)["params"]
 
 
-def read_weights(path: Path, stored: Layout, wanted: Layout, dtype: Any) -> PyTree:
-    """The parameters of `wanted`, which is `stored` at the same or another input size."""
-    shapes = parameter_shapes(stored)
-    try:
-        with safetensors.safe_open(path, framework="np") as file:
-            _check_names(
-                path, set(file.keys()), {key for name in named_leaves(shapes) for key in stored.stored_as(name)}
-            )
+def read_weights(shards: Shards, layout: Layout, wanted: InputSpec, dtype: Any) -> PyTree:
+    """The parameters for images of the `wanted` size. Only the matmuls between stem and head are kept in `dtype`."""
+    spec, shapes, files = layout.spec, parameter_shapes(layout), shards.keys()
+    expected = named_leaves(shapes)
+    _check_names(shards.folder, layout, set(files), {key for name in expected for key in layout.stored_as(name)})
 
-            def read(name: str, expected: jax.ShapeDtypeStruct) -> np.ndarray:
-                keys = stored.stored_as(name)
-                parts = [_checked(path, key, file.get_tensor(key), expected.shape, len(keys)) for key in keys]
-                if name == "pos_embed" and wanted.inputs != stored.inputs:
-                    parts = [_resized_positions(parts[0].astype(np.float32), stored, wanted)]
-                is_matmul = name.endswith("weight") and len(expected.shape) > 1 and not name.startswith("head.")
-                return _joined(parts, dtype if is_matmul else np.float32)
+    def read(name: str, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
+        keys = layout.stored_as(name)
+        shape = spec.parts(name, np.broadcast_to(0, leaf.shape), len(keys))[0].shape
+        parts = [_tensor(files[key], key, shape) for key in keys]
+        parameter = parts[0] if len(parts) == 1 else spec.joined(name, parts)
+        if wanted.shape != layout.inputs.shape:
+            parameter = spec.resized(name, parameter, layout.inputs, wanted)
+        is_matmul = name.endswith("weight") and len(shape) > 1 and parameter.size > shape[-1]
+        at_an_end = name == spec.stem or name.startswith((f"{spec.head}.", "head."))
+        return _aligned(parameter, dtype if is_matmul and not at_an_end else np.float32)
 
-            return map_named(read, shapes)
-    except (safetensors.SafetensorError, OSError, TypeError) as error:
-        raise UserError(f"Cannot read {path}: {first_line(error)}. Save or download the checkpoint again.") from error
+    return map_named(read, shapes)
 
 
-def _check_names(path: Path, found: set[str], expected: set[str]) -> None:
-    faults = [f"{kind}: {listed(sorted(names), 4)}" for kind, names in
-              (("missing", expected - found), ("unknown", found - expected)) if names]  # fmt: skip
+def _check_names(folder: Path, layout: Layout, found: set[str], expected: set[str]) -> None:
+    if found.isdisjoint(layout.stored_as(f"{layout.spec.head}.weight")) and len(found) > len(expected) / 2:
+        raise UserError(
+            f"The model in {folder} has no classification head ({layout.stored_as(f'{layout.spec.head}.weight')[0]}). "
+            "Use one that is fine-tuned to classify, saved together with its config."
+        )
+    used = {key for key in found if not (layout.unused and re.search(rf"\.({layout.unused})$", key))}
+    faults = [f"{kind}: {printable(listed(sorted(names), 4))}" for kind, names in
+              (("missing", expected - found), ("unknown", used - expected)) if names]  # fmt: skip
     if faults:
         raise UserError(
-            f"The tensors of {path} do not fit its config.json ({'; '.join(faults)}). "
+            f"The tensors in {folder} do not fit its config.json ({'; '.join(faults)}). "
             "Use an image classifier, with its head, saved together with its config."
         )
 
 
-def _checked(path: Path, key: str, tensor: np.ndarray, whole: tuple[int, ...], parts: int) -> np.ndarray:
-    expected = (whole[0] // parts, *whole[1:])
-    if tensor.shape != expected:
-        raise UserError(
-            f"{key} in {path} has shape {tensor.shape}, but config.json implies {expected}. Mend the config."
-        )
+def _tensor(path: Path, key: str, shape: tuple[int, ...]) -> np.ndarray:
+    with opened(path) as file:
+        tensor = file.get_tensor(key)
+    if tensor.shape != shape:
+        raise UserError(f"{key} in {path} has shape {tensor.shape}, but config.json implies {shape}. Mend the config.")
     if not jnp.issubdtype(tensor.dtype, jnp.floating) or not np.isfinite(tensor).all():
         raise UserError(f"{key} in {path} is quantised or not finite. Use a sound float32, float16 or bfloat16 model.")
+    if key.endswith("running_var") and (tensor < 0).any():
+        raise UserError(f"{key} in {path} has a negative variance. Save or download the checkpoint again.")
     return tensor
 
 
-def _joined(parts: list[np.ndarray], dtype: Any) -> np.ndarray:
-    """One array on a 64-byte boundary, which all of JAX's CPU devices can share without a copy."""
-    shape = (sum(len(part) for part in parts), *parts[0].shape[1:])
-    size = math.prod(shape) * np.dtype(dtype).itemsize
+def _aligned(tensor: np.ndarray, dtype: Any) -> np.ndarray:
+    """A copy on a 64-byte boundary, which all of JAX's CPU devices can share without another."""
+    size = tensor.size * np.dtype(dtype).itemsize
     memory = np.empty(size + 64, np.uint8)
     start = -memory.ctypes.data % 64
-    return np.concatenate(parts, out=memory[start : start + size].view(dtype).reshape(shape), casting="unsafe")
-
-
-def _resized_positions(positions: np.ndarray, stored: Layout, wanted: Layout) -> np.ndarray:
-    """Antialiased bicubic interpolation over the grid of patches, as timm does it."""
-    assert isinstance(stored.spec, ViTSpec)
-    patch = stored.spec.patch_size
-    rows, columns = stored.inputs.height // patch, stored.inputs.width // patch
-    prefix, grid = np.split(positions[0], [positions.shape[1] - rows * columns])
-    size = (wanted.inputs.width // patch, wanted.inputs.height // patch)
-    planes = [Image.fromarray(plane.reshape(rows, columns)).resize(size, Image.Resampling.BICUBIC) for plane in grid.T]
-    return np.concatenate([prefix, np.stack([np.asarray(plane).ravel() for plane in planes], axis=1)])[None]
+    copy = memory[start : start + size].view(dtype).reshape(tensor.shape)
+    np.copyto(copy, tensor, casting="unsafe")
+    return copy

@@ -20,7 +20,7 @@ from dptta_jax.methods.records import Method
 from dptta_jax.methods.registry import METHODS
 from dptta_jax.models.export import export_model
 from dptta_jax.models.hub import PAPER_MODEL
-from dptta_jax.models.model import load_model
+from dptta_jax.models.loading import load_model
 from dptta_jax.serving.options import adapter_settings
 from dptta_jax.serving.saved import Saved, read_saved, write_saved
 from dptta_jax.serving.session import Session
@@ -147,7 +147,7 @@ class Adapter:
         if isinstance(self._subject, OwnModel):
             raise UserError("Only a model given as model= can be exported. Save adapter.params your own way.")
         model, target = self._subject.task.model, Path(folder).expanduser()
-        if target.resolve() == model.weights_file.parent.resolve():
+        if target.resolve() == model.folder.resolve():
             raise UserError(f"{folder} holds the source model, which would be lost. Export to another folder.")
         export_model(model, self._adapted(), self._recipe.privacy, target)
 

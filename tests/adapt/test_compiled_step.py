@@ -10,7 +10,7 @@ from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.runner import put_batch
 from dptta_jax.methods.records import all_norms
 from dptta_jax.methods.registry import METHODS
-from dptta_jax.models.model import load_model
+from dptta_jax.models.loading import load_model
 from tests.helpers import TOY, TOY_PARAMS, Driver, random_images, toy_method, toy_predict
 
 

@@ -13,7 +13,7 @@ from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.state import Batching
 from dptta_jax.methods.entropies import entropy
 from dptta_jax.methods.registry import METHODS
-from dptta_jax.models.model import load_model
+from dptta_jax.models.loading import load_model
 from tests.helpers import REFERENCE, Driver
 
 CASES = json.loads((REFERENCE / "cases.json").read_text())
@@ -28,7 +28,7 @@ def batches(folder):
 def test_follows_the_published_code(name):
     case, expected = CASES[name], np.load(REFERENCE / f"trajectories/{name}.npz")
     model, settings = cached_model(str(REFERENCE / case["model"])), case["method_settings"]
-    build = functools.partial(METHODS[case["method"]], model.layout.spec.num_classes)
+    build = functools.partial(METHODS[case["method"]], model.num_classes)
     adapts = build(**settings | ({"fisher_alpha": 0} if "fisher_alpha" in settings else {})).objective.adapts
     assert sorted(model.norm_names(adapts)) == sorted(expected["names"])
     network = Network.of(model.predictor(), model.params, expected["names"].tolist())

@@ -13,13 +13,13 @@ from dptta_jax.adapt.network import Network
 from dptta_jax.methods.entropies import entropy
 from dptta_jax.models import attention
 from dptta_jax.models.export import export_model
-from dptta_jax.models.model import load_layout, load_model
+from dptta_jax.models.loading import load_layout, load_model
 from tests.helpers import REFERENCE, random_images, write_timm_model, write_transformers_model
 from tests.models.variants import EXPECTED, VARIANTS
 
 
 def logits_of(model, images):
-    return jax.jit(model.predictor())(model.params, images)
+    return jax.jit(model.predictor())(model.params, images).logits
 
 
 def edit_config(folder, **changes):
@@ -73,9 +73,9 @@ def test_settings_come_from_the_checkpoint(tmp_path):
     layout = load_layout(str(folder))
     assert (layout.spec.eps, layout.label_names[1]) == (1e-12, "bee")
     inputs = layout.inputs
-    assert (inputs.mean, inputs.crop_fraction, inputs.interpolation, inputs.squash) == (
+    assert (inputs.mean, inputs.size_before_crop, inputs.interpolation, inputs.squash) == (
         (0.1, 0.2, 0.3),
-        0.8,
+        (20, 20),
         "bicubic",
         False,
     )
@@ -90,7 +90,7 @@ def test_settings_come_from_the_checkpoint(tmp_path):
     ],
 )
 def test_sizes_follow_the_architectures_name(tmp_path, architecture, expected):
-    edit_config(write_timm_model(tmp_path), architecture=architecture, model_args={})
+    edit_config(write_timm_model(tmp_path), architecture=architecture, model_args={"img_size": 32})
     spec = load_layout(str(tmp_path)).spec
     assert (spec.width, spec.depth, spec.heads, spec.patch_size) == expected
 
@@ -106,11 +106,10 @@ def test_sizes_follow_the_architectures_name(tmp_path, architecture, expected):
         (lambda f: (f / "model.safetensors").unlink(), "has no model.safetensors"),
         (lambda f: (f / "config.json").unlink(), "has no config.json"),
         (lambda f: (f / "config.json").write_text("{"), "Cannot read"),
-        (lambda f: edit_config(f, pretrained_cfg={}), "malformed setting"),
-        (lambda f: edit_config(f, architecture="resnet50"), "resnet50 .* BatchNorm.* guarantee"),
-        (lambda f: edit_config(f, architecture="swin_tiny_patch4_window7_224"), "swin_tiny.* not supported"),
+        (lambda f: edit_config(f, pretrained_cfg={}), "input_size is missing"),
+        (lambda f: edit_config(f, architecture="efficientnet_b0"), "efficientnet_b0.* not supported"),
         (lambda f: edit_config(f, architecture="vit_base_patch16_clip_224"), "not supported"),
-        (lambda f: edit_config(f, model_args={"reg_tokens": 4}), "reg_tokens"),
+        (lambda f: edit_config(f, model_args={"qk_norm": True}), "qk_norm"),
         (lambda f: edit_config(f, num_classes=0), "no classification head"),
     ],
 )

@@ -1,0 +1,217 @@
+"""The Vision Transformer. DeiT and DINOv2 are this network with other options."""
+
+import dataclasses
+import re
+from typing import Any, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dptta_jax.inputs import InputSpec
+from dptta_jax.models.architectures.interface import Architecture, Renames, Spec
+from dptta_jax.models.attention import Attention, fused_attention_works
+from dptta_jax.models.layers import ACTIVATION, LayerNorm, Linear, Mlp, PatchConv, weight_init
+from dptta_jax.models.settings import COUNT, DEPTH, EPS, FLAG, NUMBER, OUTPUTS, RATIO, Settings, one_of
+from dptta_jax.output import Output
+
+SIZES = {  # width, depth, heads
+    "tiny": (192, 12, 3),
+    "small": (384, 12, 6),
+    "medium": (512, 12, 8),
+    "base": (768, 12, 12),
+    "large": (1024, 24, 16),
+    "huge": (1280, 32, 16),
+}
+SIZE_AND_PATCH = rf"(?P<size>{'|'.join(SIZES)})(?P<distilled>_distilled)?_patch(?P<patch>[1-9]\d?)"
+
+
+@dataclasses.dataclass(frozen=True)
+class ViTSpec(Spec):
+    patch_size: int = 16
+    width: int = 768
+    depth: int = 12
+    heads: int = 12
+    hidden: int = 3072
+    eps: float = 1e-6
+    activation: str = "gelu"
+    qkv_bias: bool = True
+    prefix: tuple[tuple[str, int], ...] = (("cls_token", 1),)  # the learnt tokens before the patches, with counts
+    prefix_has_positions: bool = True
+    layer_scale: bool = False
+    average_pool: bool = False
+    norm_after_pool: bool = False
+    fused_attention: bool = False
+
+    stem = "patch_embed.proj.weight"
+    head = "head"
+
+    def build(self, dtype: Any) -> nn.Module:
+        return ViT(self, dtype)
+
+    def norm_depth(self, layer: str) -> float | None:
+        """The share of the blocks that come before its own."""
+        if block := re.fullmatch(r"blocks\.(\d+)\.norm[12]", layer):
+            return int(block[1]) / self.depth
+        return 1.0 if layer in ("norm", "fc_norm") else None
+
+    @property
+    def size_unit(self) -> int:
+        return self.patch_size
+
+    @property
+    def prefix_length(self) -> int:
+        return sum(count for _, count in self.prefix)
+
+    @property
+    def tokens_read(self) -> int | None:
+        """How many of the first tokens `pooled` reads, if not all."""
+        return None if self.average_pool else 1
+
+    def pooled(self, tokens: jax.Array) -> jax.Array:
+        return tokens[:, self.prefix_length :].mean(1) if self.average_pool else tokens[:, 0]
+
+    def positions(self, module: nn.Module, grid: tuple[int, int]) -> jax.Array:
+        count = grid[0] * grid[1] + self.prefix_length * self.prefix_has_positions
+        return module.param("pos_embed", weight_init, (1, count, self.width))
+
+    def grid(self, inputs: InputSpec) -> tuple[int, int]:
+        return inputs.height // self.patch_size, inputs.width // self.patch_size
+
+    def fault(self, inputs: InputSpec) -> str | None:
+        if self.width % self.heads:
+            return f"{self.heads} heads do not divide a width of {self.width}"
+        if not self.prefix and not self.average_pool:
+            return "it has no class token to pool"
+        return "mlp_ratio leaves no hidden units" if self.hidden < 1 else None
+
+    def resized(self, name: str, parameter: np.ndarray, stored: InputSpec, wanted: InputSpec) -> np.ndarray:
+        """Antialiased bicubic interpolation over the grid of patches, as timm does it."""
+        if name != "pos_embed":
+            return parameter
+        return np.asarray(on_grid(parameter.astype(np.float32), self.grid(stored), self.grid(wanted), "cubic", True))
+
+    def for_this_backend(self, inputs: InputSpec, dtype: str) -> Self:
+        rows, columns = self.grid(inputs)
+        fused = fused_attention_works(rows * columns + self.prefix_length, self.heads, self.width // self.heads, dtype)
+        return dataclasses.replace(self, fused_attention=fused)
+
+
+@jax.jit(static_argnums=(1, 2, 3, 4))  # one compilation, not one for each operation
+def on_grid(positions: jax.Array, old: tuple[int, int], new: tuple[int, int], method: str, smooth: bool) -> jax.Array:
+    """[1, tokens, width] positions for another grid of patches. Those of the prefix stay."""
+    if old == new:
+        return positions
+    prefix, patches = jnp.split(positions, [positions.shape[1] - old[0] * old[1]], axis=1)
+    width = positions.shape[2]
+    patches = jax.image.resize(patches.reshape(*old, width), (*new, width), method, antialias=smooth)
+    return jnp.concatenate([prefix, patches.reshape(1, -1, width)], axis=1)
+
+
+class ViT(nn.Module):
+    spec: ViTSpec
+    dtype: Any
+
+    @nn.compact
+    def __call__(self, images: jax.Array) -> Output:
+        spec = self.spec
+        x = self._tokens(images)
+        for index in range(spec.depth):
+            # The last block need not compute the tokens that the head does not read.
+            queries = spec.tokens_read if index == spec.depth - 1 else None
+            x = Block(spec, self.dtype, name=f"blocks.{index}")(x, queries or x.shape[1])
+        if spec.norm_after_pool:
+            features = LayerNorm(spec.eps, name="fc_norm")(spec.pooled(x))
+        else:
+            features = spec.pooled(LayerNorm(spec.eps, name="norm")(x))
+        return Output(Linear(spec.outputs, name="head")(features), features)
+
+    def _tokens(self, images: jax.Array) -> jax.Array:
+        spec = self.spec
+        patches = PatchConv(spec.width, spec.patch_size, self.dtype, name="patch_embed.proj")(images)
+        positions = spec.positions(self, patches.shape[1:3])
+        x = patches.reshape(len(images), -1, spec.width)
+        prefix = [
+            self.param(name, weight_init, (1, count, spec.width)).repeat(len(x), 0) for name, count in spec.prefix
+        ]
+        if spec.prefix_has_positions:
+            return jnp.concatenate([*prefix, x], axis=1) + positions
+        return jnp.concatenate([*prefix, x + positions], axis=1)
+
+
+class Block(nn.Module):
+    spec: ViTSpec
+    dtype: Any
+
+    @nn.compact
+    def __call__(self, x: jax.Array, queries: int) -> jax.Array:
+        spec = self.spec
+        attention = Attention(spec.heads, spec.qkv_bias, self.dtype, spec.fused_attention, name="attn")
+        mlp = Mlp(spec.hidden, spec.activation, self.dtype, name="mlp")
+        x = x[:, :queries] + self._scaled("ls1.gamma", attention(LayerNorm(spec.eps, name="norm1")(x), queries))
+        return x + self._scaled("ls2.gamma", mlp(LayerNorm(spec.eps, name="norm2")(x)))
+
+    def _scaled(self, name: str, x: jax.Array) -> jax.Array:
+        return x * self.param(name, nn.initializers.ones, x.shape[-1:]) if self.spec.layer_scale else x
+
+
+def from_timm(name: re.Match[str], args: Settings, outputs: int) -> ViTSpec:
+    width, depth, heads = SIZES[name["size"]]
+    width, fc_norm = args.get("embed_dim", COUNT, width), args.get("fc_norm", FLAG, None)
+    average_pool = args.get("global_pool", one_of(["token", "avg"]), None) == "avg"
+    prefix = {"cls_token": int(args.get("class_token", FLAG, True)), "reg_token": args.get("reg_tokens", OUTPUTS, 0)}
+    return ViTSpec(
+        outputs,
+        patch_size=args.patch_size(int(name["patch"])),
+        width=width,
+        depth=args.get("depth", DEPTH, depth),
+        heads=args.get("num_heads", COUNT, heads),
+        hidden=int(width * args.get("mlp_ratio", RATIO, 4)),
+        activation=args.get("act_layer", ACTIVATION, None) or "gelu",
+        qkv_bias=args.get("qkv_bias", FLAG, True),
+        prefix=tuple((token, count) for token, count in prefix.items() if count),
+        prefix_has_positions=not args.get("no_embed_class", FLAG, False),
+        layer_scale=bool(args.get("init_values", NUMBER, None)),
+        average_pool=average_pool,
+        norm_after_pool=average_pool if fc_norm is None else fc_norm,
+    )
+
+
+def from_transformers(config: Settings, outputs: int, root: str = "vit") -> tuple[ViTSpec, Renames]:
+    spec = ViTSpec(
+        outputs,
+        patch_size=config.patch_size(16),
+        width=config.get("hidden_size", COUNT, 768),
+        depth=config.get("num_hidden_layers", DEPTH, 12),
+        heads=config.get("num_attention_heads", COUNT, 12),
+        hidden=config.get("intermediate_size", COUNT, 3072),
+        eps=config.get("layer_norm_eps", EPS, 1e-12),
+        activation=config.get("hidden_act", ACTIVATION, "gelu"),
+        qkv_bias=config.get("qkv_bias", FLAG, True),
+    )
+    block, layer = r"blocks\.(\d+)\.", rf"{root}.encoder.layer.\1."
+    return spec, {
+        "cls_token": f"{root}.embeddings.cls_token",
+        "pos_embed": f"{root}.embeddings.position_embeddings",
+        "patch_embed.proj": f"{root}.embeddings.patch_embeddings.projection",
+        block + "norm1": layer + "layernorm_before",
+        block + "norm2": layer + "layernorm_after",
+        block + "attn.qkv": tuple(f"{layer}attention.attention.{part}" for part in ("query", "key", "value")),
+        block + "attn.proj": layer + "attention.output.dense",
+        block + "mlp.fc1": layer + "intermediate.dense",
+        block + "mlp.fc2": layer + "output.dense",
+        "norm": f"{root}.layernorm",
+        "head": "classifier",
+    }
+
+
+ARCHITECTURE = Architecture(
+    timm_names=rf"vit_{SIZE_AND_PATCH}_\d+",
+    from_timm=from_timm,
+    model_types=("vit",),
+    from_transformers=from_transformers,
+    processor={"image_processor_type": "ViTImageProcessor"},
+    timm_fixes_size=True,
+    transformers_fixes_size=True,
+)
