@@ -11,6 +11,7 @@ from dptta_jax.errors import UserError
 from dptta_jax.methods.records import Method, Objective, Selection
 from dptta_jax.privacy.accounting import epsilon_for, noise_multiplier_for
 from dptta_jax.privacy.clipping import ClippedSum, clipped_sum
+from dptta_jax.privacy.sampling import poisson_batches
 from dptta_jax.privacy.transforms import clip_and_noise, clip_per_example
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ __all__ = [
     "default_config",
     "epsilon_for",
     "noise_multiplier_for",
+    "poisson_batches",
 ]
 _ON_FIRST_USE = {"Adapter": "dptta_jax.serving.adapter", "default_config": "dptta_jax.experiment.config"}
 

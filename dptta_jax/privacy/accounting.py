@@ -1,40 +1,95 @@
-"""Between σ and (ε, δ), for one pass over the data under replace-one adjacency.
+"""Between σ and (ε, δ).
 
-The whole run is a single Gaussian mechanism with μ = 2/σ: there is no composition over steps, and no sampling.
+Without sampling, the whole run is a single Gaussian mechanism under replace-one adjacency, with μ = 2/σ times the
+cost of a record's repeats. With Poisson sampling, the steps compose under add-or-remove adjacency.
 """
 
 import functools
 import math
 from collections.abc import Iterable
 
+from dptta_jax.privacy.checks import check_count, check_rate
+from dptta_jax.privacy.sampling import calibrate_sampled, sampled_epsilon
+from dptta_jax.privacy.strategies import FOR_MOMENTUM, FOR_PLAIN_SGD, INDEPENDENT, Strategy, strategy_for
+
 SMALLEST_DELTA = 1e-15  # the accountant's tails are cut not far below this
 _PLD_OVERFLOWS = 500.0
 
 
-def noise_multiplier_for(epsilon: float, delta: float = 1e-6, *, max_appearances: int = 1) -> float:
-    """The smallest σ, rounded up to six places, for which one pass is (ε, δ)-DP, with either kind of noise.
+class NarrowlyPriced(float):
+    """A σ that is enough for some kinds of noise only, so that `clip_and_noise` can refuse the others."""
 
-    `max_appearances` is how often one record may appear, anywhere in the stream.
+    strategies: tuple[Strategy, ...]
+    sampled: bool
+
+
+def noise_multiplier_for(
+    epsilon: float,
+    delta: float = 1e-6,
+    *,
+    max_appearances: int = 1,
+    sampling_rate: float | None = None,
+    steps: int | None = None,
+    min_separation: int | None = None,
+    noise: str | None = None,
+    momentum: float | None = None,
+) -> float:
+    """The smallest σ, rounded up to six places, for which a run is (ε, δ)-DP. By default the run is one pass.
 
     >>> round(noise_multiplier_for(epsilon=10, delta=1e-6), 4)
     1.0822
+
+    Args:
+        max_appearances: how often one record may appear. Without `min_separation`, anywhere in the stream.
+        sampling_rate: for `poisson_batches`, with `steps`. The guarantee is then for adding or removing one record,
+            not for replacing one, and for independent noise only.
+        steps: the length of the whole run.
+        min_separation: the fewest steps between two appearances: for epochs in a fixed order, the steps of an epoch.
+        noise: with `min_separation`, the noise that `clip_and_noise` is given. None covers either.
+        momentum: likewise.
     """
-    _check(delta, max_appearances)
+    _check_delta(delta)
     if not 0 < epsilon < math.inf:
         raise ValueError(f"epsilon must be a finite number above 0, not {epsilon}. Try 1 (strong) to 20 (weak).")
-    return calibrate(float(epsilon), float(delta), float(max_appearances))
+    strategies = _strategies(noise, momentum)
+    if sampling_rate is not None:
+        run = _sampled_run(sampling_rate, steps, max_appearances, min_separation, noise)
+        sigma, strategies = calibrate_sampled(float(epsilon), float(delta), *run), (INDEPENDENT,)
+    else:
+        sigma = calibrate(float(epsilon), float(delta), _cost(max_appearances, min_separation, steps, strategies))
+        if min_separation is None or max_appearances == 1 or strategies == _strategies(None, None):
+            return sigma
+    priced = NarrowlyPriced(sigma)
+    priced.strategies, priced.sampled = strategies, sampling_rate is not None
+    return priced
 
 
-def epsilon_for(noise_multiplier: float, delta: float = 1e-6, *, max_appearances: int = 1) -> float:
-    """The ε of one pass at this σ, by dp-accounting's PLD accountant. It is infinite for σ = 0.
+def epsilon_for(
+    noise_multiplier: float,
+    delta: float = 1e-6,
+    *,
+    max_appearances: int = 1,
+    sampling_rate: float | None = None,
+    steps: int | None = None,
+    min_separation: int | None = None,
+    noise: str | None = None,
+    momentum: float | None = None,
+) -> float:
+    """The ε of a run at this σ, by dp-accounting's PLD accountant. It is infinite for σ = 0.
+
+    The keywords are those of `noise_multiplier_for`.
 
     >>> round(epsilon_for(noise_multiplier=8.594, delta=1e-6), 2)
     0.98
     """
-    _check(delta, max_appearances)
+    _check_delta(delta)
     if not 0 <= noise_multiplier < math.inf:
         raise ValueError(f"noise_multiplier must be a finite number of 0 or more, not {noise_multiplier}.")
-    return _epsilon(float(noise_multiplier) / max_appearances, float(delta))
+    sigma, strategies = float(noise_multiplier), _strategies(noise, momentum)
+    if sampling_rate is not None:
+        run = _sampled_run(sampling_rate, steps, max_appearances, min_separation, noise)
+        return sampled_epsilon(sigma, float(delta), *run)
+    return _epsilon(sigma / _cost(max_appearances, min_separation, steps, strategies), float(delta))
 
 
 def calibrate(epsilon: float, delta: float, repeat_cost: float) -> float:
@@ -70,8 +125,51 @@ def _epsilon(sigma: float, delta: float) -> float:
     return max(analytic, float(accountant.get_epsilon(delta)))
 
 
-def _check(delta: float, max_appearances: int) -> None:
+def _strategies(noise: str | None, momentum: float | None) -> tuple[Strategy, ...]:
+    """Those that `clip_and_noise` may be using."""
+    if noise is not None and strategy_for(noise) == INDEPENDENT:
+        return (INDEPENDENT,)
+    return (FOR_PLAIN_SGD, FOR_MOMENTUM) if momentum is None else (strategy_for("correlated", momentum),)
+
+
+def _cost(appearances: int, separation: int | None, steps: int | None, strategies: tuple[Strategy, ...]) -> float:
+    check_count("max_appearances", appearances)
+    if separation is None:
+        if steps is not None:
+            raise ValueError("steps needs sampling_rate, or min_separation. For a single pass, leave it out.")
+        return float(appearances)
+    check_count("min_separation", separation)
+    if steps is None:
+        raise ValueError("min_separation needs steps, the length of the whole run, and max_appearances, its epochs.")
+    check_count("steps", steps)
+    if appearances == 1 and steps > separation:
+        raise ValueError(
+            f"{steps} steps at a min_separation of {separation} are {math.ceil(steps / separation)} epochs. "
+            "Give that count as max_appearances."
+        )
+    run = int(appearances), int(separation), int(steps)
+    return max(strategy.repeat_cost(*run) for strategy in (INDEPENDENT, *strategies))
+
+
+def _sampled_run(
+    rate: float, steps: int | None, appearances: int, separation: int | None, noise: str | None
+) -> tuple[float, int]:
+    check_rate(rate)
+    if steps is None:
+        raise ValueError("sampling_rate needs steps: the count of batches in the whole run, epochs / sampling_rate.")
+    check_count("steps", steps)
+    if noise == "correlated":
+        raise ValueError(
+            "Poisson sampling is accounted for independent noise only. For correlated noise, use a fixed order, "
+            "and give max_appearances, min_separation and steps."
+        )
+    if appearances != 1 or separation is not None:
+        raise ValueError(
+            "With sampling_rate, steps pays for every epoch. Leave out max_appearances and min_separation."
+        )
+    return float(rate), int(steps)
+
+
+def _check_delta(delta: float) -> None:
     if not SMALLEST_DELTA <= delta < 1:
         raise ValueError(f"delta must be at least {SMALLEST_DELTA} and below 1, not {delta}. The usual value is 1e-6.")
-    if max_appearances < 1 or max_appearances != int(max_appearances):
-        raise ValueError(f"max_appearances must be a whole number of 1 or more, not {max_appearances}.")

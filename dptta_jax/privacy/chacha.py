@@ -3,8 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 _CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
+_NO_NONCE = np.zeros(3, np.uint32)
 # After each round, row r of the 4 × 4 state turns by r places, left and right in turn: diagonals become columns and
 # back. So all 20 rounds are one loop body, which compiles quickly.
 _TURNS = np.array(
@@ -12,9 +14,9 @@ _TURNS = np.array(
 )
 
 
-def blocks(key: jax.Array, counters: jax.Array, nonce: tuple[int, int, int] = (0, 0, 0)) -> jax.Array:
+def blocks(key: jax.Array, counters: jax.Array, nonce: ArrayLike = _NO_NONCE) -> jax.Array:
     """The key stream of a key of 8 words, as [16 words, counters]."""
-    fixed = jnp.concatenate([_CONSTANTS, key, np.array([0, *nonce], np.uint32)])
+    fixed = jnp.concatenate([_CONSTANTS, key, jnp.pad(nonce, (1, 0))])
     start = jnp.where(np.arange(16)[:, None] == 12, counters, fixed[:, None])
     return start + jax.lax.scan(_round, start, _TURNS)[0]
 

@@ -48,10 +48,16 @@ def clipped_sum(per_example_grads: PyTree, clip_norm: ArrayLike, mask: ArrayLike
     >>> [round(float(value), 3) for value in both.total], int(both.slots)
     ([0.6, 1.3], 3)
     """
+    if any(jnp.iscomplexobj(leaf) for leaf in jax.tree.leaves(per_example_grads)):
+        raise ValueError("Complex gradients are not supported. Keep the real and imaginary parts as real parameters.")
     slots = _batch_length(per_example_grads)
     real = jnp.ones(slots, bool) if mask is None else jnp.asarray(mask).astype(bool)
     if real.shape != (slots,):
         raise ValueError(f"mask has shape {real.shape}, but there are {slots} examples. Give one flag for each.")
+    # Under explicit sharding, vmap needs the flags to be sharded as the examples are.
+    split = jax.typeof(jax.tree.leaves(per_example_grads)[0]).sharding
+    if any(split.spec[:1]):
+        real = jax.sharding.reshard(real, split.update(spec=split.spec[:1]))
     clip_norm = jnp.asarray(clip_norm, jnp.float32)
     clipped = jax.vmap(clip, in_axes=(0, None, 0))(per_example_grads, clip_norm, real)
     return ClippedSum(jax.tree.map(lambda leaf: leaf.sum(0), clipped), jnp.float32(slots), clip_norm)
@@ -75,7 +81,7 @@ def clip(grads: PyTree, clip_norm: ArrayLike, real: ArrayLike = True) -> PyTree:
 
 def _batch_length(per_example_grads: PyTree) -> int:
     lengths = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(per_example_grads)}
-    if len(lengths) != 1 or lengths & {(), (0,)}:
+    if len(lengths) != 1 or () in lengths:
         raise ValueError(
             "Every gradient leaf needs the same leading axis, with one entry for each example. "
             "Compute them with jax.vmap(jax.grad(loss), in_axes=(None, 0))."

@@ -8,18 +8,31 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import ndtri
+from jax.typing import ArrayLike
 
 from dptta_jax.privacy import chacha, keys
 
 GRID = 2.0**-20  # in standard deviations. A float32 holds every multiple up to 16; the noise ends before 11.5
 _WORDS = 5  # for one value, so that a block gives three
+_AT_ONCE = 3 * 2**20  # values. Their words take 64 MB, however large the model
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def sample(key: jax.Array, count: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`count` standard normals in grid steps, as many uniforms on [0, 1) for `add_on_grid`, and the next key."""
-    stream = chacha.blocks(key, jnp.arange(1 + -(-count // 3), dtype=jnp.uint32))
+    if count <= _AT_ONCE:
+        return _sample_part(key, count, np.zeros(3, np.uint32))
+    parts = -(-count // _AT_ONCE)
+    nonces = np.arange(parts, dtype=np.uint32)[:, None] * np.uint32([1, 0, 0])
+    noise, uniforms, following = jax.lax.map(functools.partial(_sample_part, key, -(-count // parts)), nonces)
+    return noise.ravel()[:count], uniforms.ravel()[:count], following[0]
+
+
+def _sample_part(key: jax.Array, count: int, nonce: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Block 0 holds the next key, and gives no noise."""
+    stream = chacha.blocks(key, jnp.arange(1 + -(-count // 3), dtype=jnp.uint32), nonce)
     words = stream[: 3 * _WORDS, 1:].reshape(_WORDS, -1)[:, :count]
     uniforms = (words[4] >> 8).astype(jnp.float32) * 2.0**-24
     return normal_steps(words), uniforms, stream[: keys.WORDS, 0]

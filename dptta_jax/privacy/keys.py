@@ -23,8 +23,9 @@ def secret_key_at_run_time(*inputs: Any) -> jax.Array:
 
     The callback takes a value from each of `inputs`, so that a `vmap` over any of them draws a key for each lane.
     """
-    witnesses = [jnp.ravel(jax.lax.stop_gradient(leaf))[:1] for leaf in jax.tree.leaves(inputs)]
-    if not isinstance(jnp.zeros(()), jax.core.Tracer) and not any(isinstance(x, jax.core.Tracer) for x in witnesses):
+    leaves = jax.tree.leaves(inputs)
+    witnesses = [jnp.sum(jax.lax.stop_gradient(leaf)) for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+    if not witnesses and not isinstance(jnp.zeros(()), jax.core.Tracer):
         return jnp.asarray(secret_key())
     return io_callback(lambda *_: secret_key(), jax.ShapeDtypeStruct((WORDS,), jnp.uint32), *witnesses)
 
@@ -35,6 +36,9 @@ def key_bits(key: Any) -> jax.Array:
         number = int(key) % 2 ** (64 if key < 0 else 256)
         words = np.frombuffer(number.to_bytes(4 * WORDS, "little"), "<u4")
         return jnp.asarray(words[[1, 0, *range(2, WORDS)]])  # a JAX key has the high word first
+    if getattr(key, "shape", None) == () and jnp.issubdtype(key.dtype, jnp.integer):  # perhaps traced
+        high = key >> 32 if key.dtype.itemsize == 8 else jnp.where(key < 0, -1, 0)
+        key = jnp.stack([high.astype(jnp.uint32), key.astype(jnp.uint32)])
     typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     bits = jax.random.key_data(key) if typed else key
     if getattr(bits, "shape", None) not in ((2,), (4,), (WORDS,)) or bits.dtype != jnp.uint32:

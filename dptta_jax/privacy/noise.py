@@ -8,11 +8,11 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from dptta_jax.privacy import gaussian
+from dptta_jax.privacy.checks import CLIP_NORMS
 from dptta_jax.privacy.strategies import Strategy
 
 PyTree = Any
 
-CLIP_NORMS = (1e-30, 1e30)  # beyond them a float32 sum may underflow or overflow, by more than the noise hides
 _MARGIN = 1 + 2.0**-11  # on the noise, for what float32 rounding in clipping and summing adds to the sensitivity
 
 
@@ -28,8 +28,7 @@ class NoiseState(NamedTuple):
 
 
 def start_epoch(strategy: Strategy, key: jax.Array, like: PyTree) -> NoiseState:
-    zeros = jax.tree.map(lambda leaf: jnp.zeros(jnp.shape(leaf), jnp.float32), like)
-    buffers = strategy.inverse().init_multiply(zeros) if strategy.decays else ()
+    buffers = strategy.inverse().init_multiply(_zeros(like)) if strategy.decays else ()
     return NoiseState(key, buffers, jnp.int32(0))
 
 
@@ -40,9 +39,9 @@ class Draw(NamedTuple):
     uniforms: PyTree
 
 
-def draw(strategy: Strategy, steps: int | None, state: NoiseState, like: PyTree) -> tuple[Draw, NoiseState]:
+def draw(strategy: Strategy, steps: Any, state: NoiseState, like: PyTree) -> tuple[Draw, NoiseState]:
     """This step's M⁻¹ξ."""
-    flat, unravel = ravel_pytree(like)
+    flat, unravel = ravel_pytree(_zeros(like))
     *drawn, key = gaussian.sample(state.key, flat.size)
     white, uniforms = map(unravel, drawn)
     if not strategy.decays:
@@ -75,3 +74,8 @@ def noised(total: PyTree, drawn: Draw, clip_norm: jax.Array, multiplier: jax.Arr
         return jnp.where((multiplier == 0) | (clip_norm == 0), leaf, released)
 
     return jax.tree.map(add, total, *drawn)
+
+
+def _zeros(like: PyTree) -> PyTree:
+    """Not `zeros_like`, which would keep an explicit sharding, and such leaves cannot be joined."""
+    return jax.tree.map(lambda leaf: jnp.zeros(jnp.shape(leaf), jnp.float32), like)

@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 NOISE_KINDS = ("independent", "correlated")
@@ -29,12 +30,16 @@ class Strategy:
         decays, scales = self._as_run(np.float64)
         return np.append(1.0, decays ** np.arange(steps - 1)[:, None] @ scales)
 
-    def column_norm(self, steps: int | None) -> float:
-        """s for a noise epoch of `steps` steps; for None, its limit, which covers any length."""
+    def column_norm(self, steps: Any) -> Any:
+        """s for a noise epoch of `steps` steps, which may be traced; for None, its limit, which covers any length."""
         decays, scales = self._as_run(np.float64)
         ratios = np.outer(decays, decays)
-        tail = 0.0 if steps is None else ratios ** (steps - 1)
-        return math.sqrt(1 + (np.outer(scales, scales) * (1 - tail) / (1 - ratios)).sum())
+        limits = np.outer(scales, scales) / (1 - ratios)
+        if steps is None:
+            return math.sqrt(1 + limits.sum())
+        if isinstance(steps, jax.Array):
+            return jnp.sqrt(1 - (limits * jnp.expm1((steps - 1) * np.log(ratios))).sum()).astype(jnp.float32)
+        return math.sqrt(1 + (limits * (1 - ratios ** (steps - 1))).sum())
 
     def inverse(self) -> Any:
         """M⁻¹ as one of jax-privacy's streaming matrices."""
@@ -76,4 +81,8 @@ def strategy_for(noise: str, momentum: float = 0.0) -> Strategy:
         raise ValueError(f"noise must be 'independent' or 'correlated', not {noise!r}.")
     if noise == "independent":
         return INDEPENDENT
-    return FOR_MOMENTUM if momentum >= 0.8 else FOR_PLAIN_SGD
+    return FOR_MOMENTUM if has_momentum(momentum) else FOR_PLAIN_SGD
+
+
+def has_momentum(momentum: Any) -> Any:
+    return momentum >= 0.8

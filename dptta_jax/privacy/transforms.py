@@ -1,6 +1,5 @@
 """The optax transforms: per-example gradients in, their clipped (and noised) mean out."""
 
-import math
 import numbers
 import warnings
 from collections.abc import Hashable
@@ -11,33 +10,38 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from dptta_jax.privacy import devices, keys
+from dptta_jax.privacy import devices, hints, hosts, keys, misuse
+from dptta_jax.privacy.checks import check_noise_fits, check_number
 from dptta_jax.privacy.clipping import ClippedSum, PyTree, clipped_sum
-from dptta_jax.privacy.noise import CLIP_NORMS, NoiseState, draw, noised, start_epoch
+from dptta_jax.privacy.noise import NoiseState, draw, noised, start_epoch
 from dptta_jax.privacy.strategies import Strategy, strategy_for
 
 
 def clip_per_example(
-    clip_norm: ArrayLike, *, axis_name: Hashable | None = None
+    clip_norm: ArrayLike, *, axis_name: Hashable | None = None, expected_batch_size: ArrayLike | None = None
 ) -> optax.GradientTransformationExtraArgs:
     """The mean of per-example gradients, each clipped to `clip_norm`. Stable, but not private.
 
-    It takes its input, `mask=` and `axis_name` as `clip_and_noise` does.
+    It takes its input, `mask=` and keywords as `clip_and_noise` does.
 
     >>> tx = clip_per_example(clip_norm=1.0)
     >>> mean, _ = tx.update(jnp.array([[0.0, 4.0], [0.5, 0.0]]), tx.init(jnp.zeros(2)))
     >>> mean.tolist()
     [0.25, 0.5]
     """
-    _check_number("clip_norm", clip_norm, zero_allowed=False)
+    clipping = _Clipping(clip_norm, axis_name, expected_batch_size)
+
+    def init(params: PyTree) -> optax.EmptyState:
+        clipping.init(params)
+        return optax.EmptyState()
 
     def update(
         updates: PyTree, state: optax.EmptyState, params: PyTree = None, *, mask: ArrayLike | None = None, **_: Any
     ) -> tuple[PyTree, optax.EmptyState]:
-        summed = devices.sum_across(_summed(updates, clip_norm, mask, params), axis_name)
+        summed = clipping.sum(updates, params, mask)
         return jax.tree.map(lambda total: total / summed.slots, summed.total), state
 
-    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def clip_and_noise(
@@ -49,11 +53,13 @@ def clip_and_noise(
     steps: int | None = None,
     momentum: float = 0.0,
     axis_name: Hashable | None = None,
+    expected_batch_size: ArrayLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The private mean of per-example gradients: (Σ clip(gᵢ) + σ·C·noise) / B. Put it first in a chain.
 
     Guarantee: if each example is in one update only, and its gradient depends on other examples only through earlier
-    outputs, then all outputs together are μ-GDP with μ = 2/σ, for replacing one example. `epsilon_for` gives ε.
+    outputs, then all outputs together are μ-GDP with μ = 2/σ, for replacing one example. `epsilon_for` gives ε,
+    also for several epochs, with Poisson sampling or in a fixed order.
 
     `update` takes gradients with a leading example axis of length B, and an optional `mask=`, True for a real example.
     Masked and non-finite examples add zero and still count in B. It also takes a sum of `clipped_sum`s, to spread one
@@ -75,32 +81,87 @@ def clip_and_noise(
             for longer is safe: the correlation starts afresh.
         momentum: for correlated noise, the momentum of the optimizer that follows. It picks the better strategy.
         axis_name: under `shard_map`, the axis that the examples are split over. Noise is added once, after the sum.
+        expected_batch_size: for Poisson sampling, the divisor in place of B, over all devices and microbatches. A
+            batch may then be empty. The noise must be independent.
     """
-    _check_number("clip_norm", clip_norm, zero_allowed=False)
-    _check_number("noise_multiplier", noise_multiplier, zero_allowed=True)
-    if steps is not None and steps < 1:
+    clipping = _Clipping(clip_norm, axis_name, expected_batch_size)
+    check_number("noise_multiplier", noise_multiplier, zero_allowed=True)
+    check_noise_fits(clip_norm, noise_multiplier)
+    if isinstance(steps, numbers.Real) and steps < 1:
         raise ValueError(f"steps must be 1 or more, or None if it is not known, not {steps}.")
-    _check_range(clip_norm, noise_multiplier)
-    strategy = noise if isinstance(noise, Strategy) else strategy_for(noise, momentum)
+    hinted = noise == "correlated" and any(isinstance(hint, jax.Array) for hint in (steps, momentum))
+    # Both strategies have buffers of one shape, so either can start the state of a hinted one.
+    strategy = noise if isinstance(noise, Strategy) else strategy_for(noise, 0.0 if hinted else momentum)
+    misuse.check_pricing(noise_multiplier, strategy, expected_batch_size)
 
     def init(params: PyTree) -> NoiseState:
-        if key is not None:
-            return start_epoch(strategy, keys.key_bits(key), params)
-        secret = keys.secret_key_at_run_time(params, clip_norm, noise_multiplier)
-        return start_epoch(strategy, devices.agree_on(secret, axis_name), params)
+        clipping.init(params)
+        misuse.warn_of_noise_per_microbatch()
+        if key is None:
+            secret = keys.secret_key_at_run_time(params, clip_norm, noise_multiplier)
+            bits = hosts.agree_at_init(secret, params, axis_name)
+        else:
+            bits = keys.key_bits(key)
+        state = start_epoch(strategy, bits, params)
+        return hints.with_hints(state, steps, momentum) if hinted else state
 
     def update(
         updates: PyTree, state: NoiseState, params: PyTree = None, *, mask: ArrayLike | None = None, **_: Any
     ) -> tuple[PyTree, NoiseState]:
-        summed = devices.sum_across(_summed(updates, clip_norm, mask, params), axis_name)
+        summed = clipping.sum(updates, params, mask)
+        state = _with_long_key(state)
+        state = state._replace(key=hosts.agree_at_update(state.key, summed.total, axis_name))
         devices.check_noise_is_not_shared(summed.total, state.key)
-        drawn, state = draw(strategy, steps, _with_long_key(state), summed.total)
-        multiplier = jnp.asarray(noise_multiplier, jnp.float32) * strategy.column_norm(steps)
-        # A sum that was clipped more loosely than this transform's C gets the noise that it needs.
-        total = noised(summed.total, drawn, summed.clip_norm, multiplier)
+
+        def add_noise(strategy: Strategy, steps: Any, state: NoiseState) -> tuple[PyTree, NoiseState]:
+            drawn, state = draw(strategy, steps, state, summed.total)
+            multiplier = _before_rounding(noise_multiplier) * strategy.column_norm(steps)
+            # A sum that was clipped more loosely than this transform's C gets the noise that it needs.
+            return noised(summed.total, drawn, summed.clip_norm, multiplier), state
+
+        if hinted or isinstance(state.buffers, hints.HintedBuffers):
+            total, state = hints.as_hinted(add_noise, hints.with_hints(state, steps, momentum))
+        else:
+            total, state = add_noise(strategy, steps, state)
         return jax.tree.map(lambda leaf: leaf / summed.slots, total), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+class _Clipping:
+    """The half that both transforms share. What `init` notes serves only to refuse gradients of the wrong shape."""
+
+    def __init__(self, clip_norm: ArrayLike, axis_name: Hashable | None, divisor: ArrayLike | None) -> None:
+        check_number("clip_norm", clip_norm)
+        if divisor is not None:
+            check_number("expected_batch_size", divisor)
+        self.clip_norm, self.axis_name, self.divisor = clip_norm, axis_name, divisor
+        self.initialised: set[misuse.Shapes] = set()
+
+    def init(self, params: PyTree) -> None:
+        misuse.check_wrappers()
+        self.initialised.add(misuse.shapes_of(params))
+
+    def sum(self, updates: PyTree, params: PyTree, mask: ArrayLike | None) -> ClippedSum:
+        """Over all devices, with the divisor as its `slots`."""
+        if not isinstance(updates, ClippedSum):
+            misuse.check_example_axis(updates, params, self.initialised)
+            if self.divisor is None and any(shape[:1] == (0,) for shape in misuse.shapes_of(updates)):
+                raise ValueError(
+                    "The batch is empty, so it has no mean. For Poisson sampling, set expected_batch_size."
+                )
+            updates = clipped_sum(updates, self.clip_norm, mask)
+        elif mask is not None:
+            raise ValueError("A ClippedSum is already summed. Give the mask to clipped_sum instead.")
+        summed = devices.sum_across(updates, self.axis_name)
+        slots = summed.slots if self.divisor is None else jnp.float32(self.divisor)
+        return ClippedSum(summed.total, slots, jnp.maximum(summed.clip_norm, jnp.float32(self.clip_norm)))
+
+
+def _before_rounding(sigma: ArrayLike) -> jax.Array:
+    """`inject_hyperparams` rounds σ to the parameters' dtype, perhaps down. This is the most that it can have been."""
+    halved = getattr(sigma, "dtype", None) in (jnp.bfloat16, jnp.float16)
+    return jnp.asarray(sigma, jnp.float32) * (1 + float(jnp.finfo(sigma).eps) / 2 if halved else 1)
 
 
 def _with_long_key(state: NoiseState) -> NoiseState:
@@ -112,43 +173,3 @@ def _with_long_key(state: NoiseState) -> NoiseState:
         stacklevel=3,
     )
     return state._replace(key=keys.key_bits(state.key))
-
-
-def _summed(updates: PyTree, clip_norm: ArrayLike, mask: ArrayLike | None, params: PyTree) -> ClippedSum:
-    if not isinstance(updates, ClippedSum):
-        _check_example_axis(updates, params)
-        return clipped_sum(updates, clip_norm, mask)
-    if mask is not None:
-        raise ValueError("A ClippedSum is already summed. Give the mask to clipped_sum instead.")
-    return ClippedSum(updates.total, updates.slots, jnp.maximum(updates.clip_norm, jnp.float32(clip_norm)))
-
-
-def _check_example_axis(grads: PyTree, params: PyTree) -> None:
-    if params is None:
-        return
-    for grad, param in zip(jax.tree.leaves(grads), jax.tree.leaves(params), strict=True):
-        if jnp.shape(grad)[1:] != jnp.shape(param) or not jnp.ndim(grad):
-            raise ValueError(
-                f"A parameter of shape {jnp.shape(param)} has a gradient of shape {jnp.shape(grad)}, with no leading "
-                "example axis. Pass per-example gradients: jax.vmap(jax.grad(loss), in_axes=(None, 0))."
-            )
-
-
-def _check_number(name: str, value: Any, zero_allowed: bool) -> None:
-    if isinstance(value, jax.core.Tracer):
-        return
-    is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
-    if not (is_number and math.isfinite(value) and (value > 0 or (zero_allowed and value == 0))):
-        raise ValueError(
-            f"{name} must be a finite number {'of 0 or more' if zero_allowed else 'above 0'}, not {value}."
-        )
-
-
-def _check_range(clip_norm: Any, noise_multiplier: Any) -> None:
-    if isinstance(clip_norm, jax.core.Tracer) or isinstance(noise_multiplier, jax.core.Tracer):
-        return
-    if noise_multiplier and not CLIP_NORMS[0] <= clip_norm <= CLIP_NORMS[1]:
-        raise ValueError(
-            f"With noise, clip_norm must be between {CLIP_NORMS[0]} and {CLIP_NORMS[1]}, not {clip_norm}: "
-            "float32 cannot hold the sum. Scale the loss instead."
-        )

@@ -53,10 +53,18 @@ def test_rule_4_every_word_of_the_key_counts_and_the_next_key_is_not_in_the_nois
     assert not np.isin(np.uint32(uniforms * 2**24), following >> 8).any()
 
 
+def test_rule_3_a_large_draw_comes_in_parts_that_repeat_nothing(monkeypatch):
+    monkeypatch.setattr(gaussian, "_AT_ONCE", 30)
+    noise, uniforms, following = gaussian.sample(keys.key_bits(0), 101)
+    assert noise.shape == uniforms.shape == np.unique(noise).shape == (101,)
+    np.testing.assert_array_equal(following, keys.split(keys.key_bits(0))[0])
+
+
 def test_every_form_of_key_gives_eight_words():
     forms = [7, np.int64(7), jax.random.key(7), jax.random.PRNGKey(7), np.uint32([0, 7, 0, 0, 0, 0, 0, 0])]
-    for bits in (*map(keys.key_bits, forms), *map(jax.jit(keys.key_bits), forms[2:])):
+    for bits in (*map(keys.key_bits, forms), *map(jax.jit(keys.key_bits), forms)):
         assert bits.dtype == np.uint32 and bits.tolist() == forms[-1].tolist()
+    assert keys.key_bits(-3).tolist() == keys.key_bits(jnp.int32(-3)).tolist()
     assert keys.key_bits(2**256 - 1).tolist() == [2**32 - 1] * 8
 
 

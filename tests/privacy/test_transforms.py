@@ -10,22 +10,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from jax.flatten_util import ravel_pytree
-from jax.sharding import Mesh
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from dptta_jax import ClippedSum, clip_and_noise, clip_per_example, clipped_sum
 
 PARAMS = {"a": jnp.zeros((3, 2)), "b": [jnp.zeros(()), jnp.zeros((3, 2))]}
-GRADS = optax.tree.random_like(jax.random.key(0), jax.tree.map(lambda p: jnp.zeros((8, *p.shape)), PARAMS))
+RANDOM = np.random.default_rng(0)
+GRADS = jax.tree.map(lambda p: RANDOM.standard_normal((8, *p.shape), np.float32), PARAMS)
 both_noises = pytest.mark.parametrize("noise", ["independent", "correlated"])
 
 
 def flat(tree):
-    return np.asarray(ravel_pytree(tree)[0])
+    return np.concatenate([np.ravel(np.asarray(leaf)) for leaf in jax.tree.leaves(tree)])
 
 
 def once(tx, grads=GRADS, params=PARAMS, **extra):
-    return flat(tx.update(grads, tx.init(params), params, **extra)[0])
+    return flat(jax.jit(lambda grads: tx.update(grads, tx.init(params), params, **extra)[0])(grads))
 
 
 def on_devices(function, *in_specs, **options):
@@ -34,7 +35,7 @@ def on_devices(function, *in_specs, **options):
 
 @pytest.mark.parametrize("tx", [clip_per_example(3.5), clip_and_noise(3.5, 0.0)])
 def test_agrees_with_optax_on_finite_gradients(tx):
-    total, clipped = optax.per_example_global_norm_clip(jax.tree.leaves(GRADS), 3.5)
+    total, clipped = jax.jit(optax.per_example_global_norm_clip)(jax.tree.leaves(GRADS), 3.5)
     assert 0 < clipped < 8
     np.testing.assert_allclose(once(tx), flat(total) / 8, atol=1e-6)
 
@@ -60,16 +61,17 @@ def test_masked_and_non_finite_examples_add_zero_and_keep_their_slots():
 
 
 def test_half_precision_is_clipped_and_noised_in_float32():
-    grads = jax.random.normal(jax.random.key(0), (1, 5000), jnp.bfloat16)
+    grads = np.random.default_rng(0).normal(size=(1, 5000)).astype(jnp.bfloat16)
     mean = once(clip_and_noise(1.0, 0.0), grads, grads[0])
     assert mean.dtype == np.float32 and np.linalg.norm(mean) == pytest.approx(1, abs=1e-6)
 
 
 def test_noise_has_the_stated_size_and_is_new_for_each_leaf_and_step():
-    params = {"a": jnp.zeros(40_000), "b": jnp.zeros(40_000)}
+    params = {"a": jnp.zeros(20_000), "b": jnp.zeros(20_000)}
     tx, grads = clip_and_noise(2.0, 3.0, key=1), jax.tree.map(lambda p: jnp.zeros((4, *p.shape)), params)
-    first, state = tx.update(grads, tx.init(params))
-    second, _ = tx.update(grads, state)
+    update = jax.jit(tx.update)
+    first, state = update(grads, tx.init(params))
+    second, _ = update(grads, state)
     draws = np.array(jax.tree.leaves([first, second])) * 4 / 6
     np.testing.assert_allclose(np.cov(draws), np.eye(4), atol=0.03)
 
@@ -101,7 +103,7 @@ def test_chains_and_takes_traced_numbers_under_jit_and_vmap(noise):
         return ravel_pytree(tx.update(GRADS, tx.init(PARAMS), PARAMS, mask=jnp.arange(8) < 5)[0])[0]
 
     batched = jax.jit(jax.vmap(update))(jnp.array([1.0, 2.0]), jnp.array([0.5, 3.0]))
-    np.testing.assert_allclose(batched, [update(1.0, 0.5), update(2.0, 3.0)], atol=1e-6)
+    np.testing.assert_allclose(batched, [jax.jit(update)(1.0, 0.5), jax.jit(update)(2.0, 3.0)], atol=1e-6)
 
 
 @both_noises
@@ -113,9 +115,20 @@ def test_under_shard_map_noise_is_added_once_after_the_sum(noise, check_vma):
     np.testing.assert_allclose(flat(jax.jit(sharded)(GRADS, tx.init(PARAMS))), expected, atol=1e-6)
 
 
+@both_noises
+def test_explicitly_sharded_examples_and_parameters_change_nothing(noise):
+    mesh = Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("d", "m"), axis_types=(AxisType.Explicit,) * 2)
+    specs = {"a": P("d", None, "m"), "b": [P("d"), P("d")]}
+    grads = jax.device_put(GRADS, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+    tx = clip_and_noise(1.0, 2.0, 0, noise)
+    with jax.set_mesh(mesh):
+        mean = jax.jit(tx.update)(grads, tx.init(PARAMS))[0]
+    np.testing.assert_allclose(flat(mean), once(tx), atol=1e-6)
+
+
 def test_devices_agree_on_a_key_drawn_inside_shard_map():
     tx = clip_and_noise(1.0, 1.0, axis_name="d")
-    keys = on_devices(lambda p: jax.lax.all_gather(tx.init(p).key, "d"), P(), check_vma=False)(jnp.zeros(3))
+    keys = jax.jit(on_devices(lambda p: jax.lax.all_gather(tx.init(p).key, "d"), P(), check_vma=False))(jnp.zeros(3))
     assert len(np.unique(keys, axis=0)) == 1 and keys.any()
 
 
@@ -128,10 +141,10 @@ def test_refuses_the_two_silent_mistakes_of_shard_map():
 
     tx = clip_and_noise(1.0, 1.0, axis_name="d")
     with pytest.raises(ValueError, match="summed them across devices"):
-        on_devices(update(tx), P(), P("d"), P())(jnp.ones(3), jnp.ones((8, 3)), tx.init(jnp.ones(3)))
+        jax.jit(on_devices(update(tx), P(), P("d"), P()))(jnp.ones(3), jnp.ones((8, 3)), tx.init(jnp.ones(3)))
     tx = clip_and_noise(1.0, 1.0)
     with pytest.raises(ValueError, match="same noise"):
-        on_devices(lambda grads, state: tx.update(grads, state)[0], P("d"), P())(GRADS, tx.init(PARAMS))
+        jax.jit(on_devices(lambda grads, state: tx.update(grads, state)[0], P("d"), P()))(GRADS, tx.init(PARAMS))
 
 
 @both_noises
