@@ -16,6 +16,10 @@ class SourceLost(OSError):
     """The images' storage has failed, through no fault of a picture. A run stops, and resumes once it is back."""
 
 
+class BadImage(ValueError):
+    """One picture cannot be used, because of the bytes that it holds. It keeps its slot, and the run goes on."""
+
+
 def printable(text: str) -> str:
     """Text that is safe on a terminal and in UTF-8: escape codes are spelled out."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -1,15 +1,20 @@
 """CSV in, however a person or a spreadsheet saved it; and CSV out, with text that stays text."""
 
-import codecs
 import csv
-import io
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import charset_normalizer
+
 from dptta_jax.errors import UserError
 
 Row = tuple[int, list[str]]  # its line number, and its cells
+# Among all that the library knows, a short Western file is as likely to be taken for Central European.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "cp1251", "cp932"]
+_ROWS_SAMPLED = 200
+UNCLOSED = "an unclosed quote"
 
 
 def as_text(cell: str) -> str:
@@ -21,35 +26,46 @@ def column_name(cell: str) -> str:
     return re.sub(r"[\W_]+", "_", cell.casefold()).strip("_")
 
 
-def read_rows(path: Path, makes_sense: Callable[[list[str]], bool]) -> list[Row]:
-    """The non-empty rows, split at the separator under which the most rows make sense to the caller."""
-    text = _read_text(path)
-    readings = [list(_rows(text, separator)) for separator in ",;\t| "]
-    return max(readings, key=lambda rows: sum(makes_sense(cells) for _, cells in rows))
-
-
-def _rows(text: str, separator: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield reader.line_num, [cell.strip() for cell in cells]
-    except csv.Error:  # an unclosed quote swallowed the rest: keep it as a row, which the caller will refuse
-        yield reader.line_num, ["an unclosed quote", "?"]
-
-
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         data = path.expanduser().read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook, not text. Save it as CSV.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-le" if data[0] else "utf-16-be", errors="replace")
+    found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if found is None:
+        raise UserError(f"{path} is not text in an encoding that is known here. Save it as UTF-8.")
+    return str(found).lstrip("\ufeff").rstrip("\x1a")
+
+
+def read_rows(path: Path, makes_sense: Callable[[list[str]], bool]) -> list[Row]:
+    text = read_text(path)
+    return list(split_rows(text, find_separator(text, makes_sense)))
+
+
+def find_separator(text: str, makes_sense: Callable[[list[str]], bool]) -> str:
+    """The one under which most of the first rows make sense to the caller, or else have several cells."""
+
+    def merit(separator: str) -> tuple[int, int]:
+        rows = [cells for _, cells in itertools.islice(split_rows(text, separator), _ROWS_SAMPLED)]
+        sensible = sum(map(makes_sense, rows))
+        return sensible, 0 if sensible else sum(len(cells) > 1 for cells in rows)
+
+    return max(",;\t| ", key=merit)
+
+
+def split_lines(text: str) -> Iterator[str]:
+    """One at a time, and only at line ends: `str.splitlines` knows others."""
+    return (found[1] + "\n" for found in re.finditer(r"([^\r\n]*)(?:\r\n?|\n|\Z)", text))
+
+
+def split_rows(text: str, separator: str) -> Iterator[Row]:
+    """The rows that are not empty."""
+    reader = csv.reader(split_lines(text), delimiter=separator, skipinitialspace=True)
     try:
-        return data.decode("utf-8-sig").rstrip("\x1a")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield reader.line_num, cells
+    except csv.Error:  # an unclosed quote swallowed the rest: keep it as a row, which the caller will refuse
+        yield reader.line_num, [UNCLOSED, "?"]

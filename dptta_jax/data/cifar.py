@@ -1,11 +1,21 @@
 """CIFAR-10-C and CIFAR-100-C as they are published: one .npy for each corruption, holding five severities in turn."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from dptta_jax.data.catalog import CORRUPTIONS, TUNING_CORRUPTIONS, Catalog, Domain, default_corruptions
+from dptta_jax.data.catalog import (
+    CORRUPTIONS,
+    TUNING_CORRUPTIONS,
+    Catalog,
+    Domain,
+    Labelling,
+    default_corruptions,
+    one_by_one,
+)
 from dptta_jax.data.classes import ClassIndex
+from dptta_jax.data.disk import origins_within, read_span
 from dptta_jax.errors import UserError, first_line
 
 _CIFAR_10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
@@ -16,16 +26,17 @@ def corruption_arrays(root: Path) -> list[str]:
 
 
 def cifar_catalog(root: Path, classes: ClassIndex) -> Catalog:
-    labels = _load(root / "labels.npy")
+    labels = np.array(_load(root / "labels.npy"))
     if labels.ndim != 1 or labels.dtype.kind not in "iu" or not len(labels) or labels.min() < 0 or labels.max() > 99:
         raise UserError(f"{root / 'labels.npy'} is not a list of CIFAR class numbers. Download it again.")
     count = 10 if labels.max() < 10 else 100
-    numbering = classes.for_data_set(_CIFAR_10 if count == 10 else [str(number) for number in range(100)])
-    if numbering is None:
+    fit = classes.for_data_set(_CIFAR_10 if count == 10 else [str(number) for number in range(100)])
+    if fit is None:
         raise UserError(f"CIFAR-{count}-C has {count} classes and the model {classes.num_classes}. Use a CIFAR model.")
+    numbering, how = fit
 
     def domain(name: str, severity: int) -> Domain:
-        images = _load(root / f"{name}.npy")
+        images = _load(path := root / f"{name}.npy")
         if images.dtype != np.uint8 or images.shape[3:] != (3,) or len(images) % 5 or not len(images):
             raise UserError(f"{name}.npy is {images.dtype}{list(images.shape)}, not uint8[5·N, height, width, 3].")
         size = len(images) // 5
@@ -33,17 +44,31 @@ def cifar_catalog(root: Path, classes: ClassIndex) -> Catalog:
             raise UserError(
                 f"{name}.npy has {len(images)} images but labels.npy has {len(labels)}. Download both again."
             )
-        images, start = images[(severity - 1) * size : severity * size], (severity - 1) * size % len(labels)
+        first = (severity - 1) * size
+        start, stored = first % len(labels), _reader(path, images, first, size)
         files = [f"{index:05d}" for index in range(size)]
         own_labels = np.array(numbering)[labels[start : start + size]]
-        return Domain(files, own_labels, lambda i: np.array(images[i]), lambda i: images[i].tobytes())
+        shape, origins = images.shape[1:], origins_within(path, range(first, first + size))
+        return Domain(files, own_labels, lambda i: np.frombuffer(stored(i), np.uint8).reshape(shape), stored, origins)
 
     names, notes = corruption_arrays(root), list[str]()
     default, description = default_corruptions(names, notes), f"CIFAR-{count}-C at {root}"
-    return Catalog(f"cifar{count}_c", description, default, tuple(names), domain, has_severities=True, notes=notes)
+    kind, labelling = f"cifar{count}_c", Labelling(classes, how)
+    return Catalog(
+        kind, description, default, tuple(names), one_by_one(domain), labelling, has_severities=True, notes=notes
+    )
 
 
-def _load(path: Path) -> np.ndarray:
+def _reader(path: Path, images: np.memmap, first: int, count: int) -> Callable[[int], bytes]:
+    if not images.flags.c_contiguous:  # an image is then spread all over the file
+        own = np.ascontiguousarray(images[first : first + count])
+        return lambda index: own[index].tobytes()
+    length = images[0].nbytes
+    start = images.offset + first * length
+    return lambda index: read_span(path, start + index * length, length)
+
+
+def _load(path: Path) -> np.memmap:
     try:
         return np.load(path, mmap_mode="r")
     except (OSError, ValueError, EOFError) as error:

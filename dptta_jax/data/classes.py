@@ -1,88 +1,154 @@
 """From the names that people give classes to the model's own numbering."""
 
 import functools
-import importlib.util
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from dptta_jax.data.imagenet import SUBSETS, subset_ids, wordnet_ids
 from dptta_jax.errors import UserError, listed
+from dptta_jax.tables import read_text, split_lines
 
-IMAGENET_R = "imagenet_r"
-
-
-def wordnet_ids() -> tuple[str, ...]:
-    """ImageNet's 1000 classes in order."""
-    return _imagenet_list("labels.txt")
+NO_LABEL = -1
+SORTED = "sorted"
+_NO_LABEL = re.compile(r"-1([.,]0+)?|[-?]?|nan?|#?n/a|<na>|null|none|\\n", re.IGNORECASE)
 
 
-def validation_wordnet_ids(files: Sequence[str]) -> list[str] | None:
-    """The class of each file, if all are ImageNet's validation images as they are published: flat, and numbered."""
-    numbers = [int(found[1]) for file in files if (found := re.fullmatch(r"ILSVRC2012_val_(\d{8})\.\w+", file))]
-    if len(numbers) < len(files) or not all(1 <= number <= 50_000 for number in numbers):
-        return None
-    return [_imagenet_list("validation_labels.txt")[number - 1] for number in numbers]
+class Reading(NamedTuple):
+    """How one column, or one level of folders, is understood."""
+
+    classes: dict[str, int]  # for each distinct value, a class or `NO_LABEL`
+    how: str
 
 
-@functools.cache
-def _imagenet_list(name: str) -> tuple[str, ...]:
-    """From TFDS's package, which is too slow to import for this."""
-    package = importlib.util.find_spec("tensorflow_datasets")
-    assert package is not None and package.origin is not None
-    return tuple((Path(package.origin).parent / "datasets/imagenet2012" / name).read_text().split())
+def as_number(value: str) -> int | None:
+    found = re.fullmatch(r"\+?([0-9]{1,9})([.,]0+)?", value.strip())  # a spreadsheet may write 3 as 3.0
+    return int(found[1]) if found else None
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_/-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+    """A sign at either end stays: -1 is not 1, nor A- A."""
+    return re.sub(r"(?<=.)[\s_/-]+(?=.)", " ", unicodedata.normalize("NFKC", name).casefold().strip())
 
 
 class ClassIndex:
-    """Knows a model's classes by label name, by WordNet id (for an ImageNet model) and by number, in that order."""
+    """Knows a model's classes by name or synonym, by WordNet id (for an ImageNet model), and by number."""
 
-    def __init__(self, num_classes: int, label_names: Sequence[str] | None) -> None:
+    def __init__(self, num_classes: int, label_names: Sequence[str] | None, *, wordnet: bool = True) -> None:
         self.num_classes = num_classes
-        imagenet = wordnet_ids() if num_classes == 1000 else ()
+        imagenet = wordnet_ids() if num_classes == 1000 and wordnet else ()
         self.names = tuple(label_names or imagenet or map(str, range(num_classes)))
-        self._exact = {name: index for index, name in enumerate(self.names) if self.names.count(name) == 1}
-        whole, synonyms = defaultdict(set), defaultdict(set)
-        for index, name in [*enumerate(self.names), *enumerate(imagenet)]:
-            whole[_plain(name)].add(index)
-            for synonym in name.split(","):
-                synonyms[_plain(synonym)].add(index)
-        self._loose = {name: min(found) for name, found in (synonyms | whole).items() if len(found) == 1}
+        only_numbers = all(name == str(index) for index, name in enumerate(self.names))
+        named = [] if only_numbers else list(enumerate(self.names))
+        self.has_names = any(name != f"LABEL_{index}" for index, name in named)
+        synonyms = [(index, part.strip()) for index, name in named if "," in name for part in name.split(",")]
+        self._exact = [_grouped(named), _grouped([*synonyms, *enumerate(imagenet)])]
+        self._loose = [
+            _grouped((i, _plain(name)) for name, found in tier.items() for i in found) for tier in self._exact
+        ]
 
-    def find(self, name: str) -> int | None:
-        found = self._exact.get(name, self._loose.get(_plain(name)))
-        number = re.fullmatch(r"([0-9]{1,9})([.,]0+)?", name.strip())  # a spreadsheet may write 3 as 3.0
-        if found is None and number and int(number[1]) < self.num_classes:
-            return self._exact.get(str(int(number[1])), int(number[1]))
-        return found
-
-    def find_all(self, names: Sequence[str], where: str, mend: str = "") -> list[int]:
-        found = {name: self.find(name) for name in dict.fromkeys(names)}
-        if unknown := [repr(name) for name, index in found.items() if index is None]:
+    def with_names_from(self, path: str | Path) -> "ClassIndex":
+        """`path` has the classes' names in the model's order, one on a line."""
+        names = [line.strip() for line in split_lines(read_text(Path(path))) if line.strip()]
+        names = [name[1:-1] if re.fullmatch(r'"[^"]+"', name) else name for name in names]
+        if len(names) != self.num_classes:
             raise UserError(
-                f"The model has no class {listed(unknown, 4)} ({where}). Use its label names ({listed(self.names, 2)}) "
-                f"or the numbers 0 to {self.num_classes - 1}. {mend}".strip()
+                f"{path} has {len(names)} names and the model {self.num_classes} classes. "
+                f"Set data.class_names to a file with one name a line, in the model's order, or to {SORTED}."
             )
-        return [index for name in names if (index := found[name]) is not None]
+        return ClassIndex(self.num_classes, names)
 
-    def for_data_set(self, names: Sequence[str]) -> list[int] | None:
-        """The model's class for each of a data set's, by name or else by position; None if the two do not fit."""
-        by_name = [index for name in names if not name.isdigit() and (index := self.find(name)) is not None]
+    def with_sorted_names(self, values: Iterable[str], where: str) -> "ClassIndex":
+        """In the order of torchvision's and Keras's folder readers, which sort as text: 10 before 2."""
+        names = sorted({value for value in values if not _NO_LABEL.fullmatch(value) or value.isalpha()})
+        if len(names) != self.num_classes:
+            raise UserError(
+                f"data.class_names={SORTED} needs all the model's {self.num_classes} classes, but there are "
+                f"{len(names)} {where} ({listed(names, 3)}). Give a file of the names in the model's order."
+            )
+        return ClassIndex(self.num_classes, names, wordnet=False)
+
+    def named(self, value: str) -> list[int]:
+        """The classes that have this name. Letter for letter beats any case, and then a whole name beats a synonym."""
+        spellings = [value] if (number := as_number(value)) is None else [value, str(number)]
+        exact = (tier.get(spelling) for tier in self._exact for spelling in spellings)
+        loose = (tier.get(_plain(value)) for tier in self._loose)
+        return next(filter(None, exact), None) or next(filter(None, loose), [])
+
+    def numbered(self, value: str) -> int | None:
+        number = as_number(value)
+        return number if number is not None and number < self.num_classes else None
+
+    def knows(self, value: str) -> bool:
+        return bool(self.named(value)) or self.numbered(value) is not None
+
+    def is_blank(self, value: str) -> bool:
+        """It is one of the ways to write "no label", and no class's name."""
+        return bool(_NO_LABEL.fullmatch(value)) and not self.named(value)
+
+    def read(self, places: Mapping[str, str], mend: str = "") -> Reading:
+        """Takes all of a column's distinct values as names, or else all as numbers. `places` says where each is."""
+        classes = {value: NO_LABEL for value in places if self.is_blank(value)}
+        named = {value: self.named(value) for value in places if value not in classes}
+        blanks = f" ({listed(map(repr, filter(None, classes)), 3)}: no label)" if any(classes) else ""
+        if named and not all(named.values()) and all(self.numbered(value) is not None for value in named):
+            numbers = {value: number for value in named if (number := self.numbered(value)) is not None}
+            return Reading(classes | numbers, f"as class numbers from 0{blanks}")
+        if unknown := [value for value in named if not self.knows(value)]:
+            raise UserError(self._unknown(unknown, places[unknown[0]], mend))
+        if numbers_only := [value for value, found in named.items() if not found]:
+            name, number = next(value for value in named if self.numbered(value) is None), numbers_only[0]
+            raise UserError(
+                f"The labels mix class names ({name!r}, {places[name]}) with numbers ({number!r}, {places[number]}). "
+                "Use one kind throughout, or give the names in data.class_names."
+            )
+        for value, found in named.items():
+            if len(found) > 1:
+                raise UserError(
+                    f"Classes {listed(found[:-1])} and {found[-1]} {'both' if len(found) == 2 else 'all'} have this "
+                    f"name: {value!r} ({places[value]}). Use class numbers, or give distinct names in data.class_names."
+                )
+        return Reading(classes | {value: found[0] for value, found in named.items()}, f"as class names{blanks}")
+
+    def for_data_set(self, names: Sequence[str]) -> tuple[list[int], str] | None:
+        """The model's class for each of a data set's, and how they were paired; None if the two do not fit."""
+        by_name = [found[0] for name in names if not name.isdigit() and len(found := self.named(name)) == 1]
         if len(by_name) == len(names):
-            return by_name
-        return list(range(len(names))) if len(names) == self.num_classes else None
+            return by_name, "the data set's own, matched to the model's classes by name"
+        if len(names) == self.num_classes:
+            return list(range(len(names))), "the data set's own, taken to be in the model's order"
+        return None
 
     def subset(self, classes: str) -> tuple[int, ...]:
-        """A class mask: `imagenet_r`, or a comma-separated list of classes."""
-        if classes == IMAGENET_R:
-            names = (Path(__file__).parent / "imagenet_r_wordnet_ids.txt").read_text().split()
-        else:
-            names = [name.strip() for name in classes.split(",") if name.strip()]
-        found = tuple(sorted(set(self.find_all(names, f"in data.classes={classes}"))))
-        if len(found) < 2:
+        """A class mask: `imagenet_r`, `imagenet_a`, or a comma-separated list of classes."""
+        names = subset_ids(classes) if classes in SUBSETS else [name.strip() for name in classes.split(",")]
+        places = dict.fromkeys(filter(None, names), f"in data.classes={classes}")
+        # A short list may mix names with numbers, unless the model has numbers for names.
+        groups = [places] if self._has_numbers_for_names else [{name: where} for name, where in places.items()]
+        found = {number for group in groups for number in self.read(group).classes.values()}
+        if len(found) < 2 or NO_LABEL in found:
             raise UserError(f"data.classes={classes} leaves nothing to choose between. Name 2 classes or more.")
-        return found
+        return tuple(sorted(found))
+
+    @functools.cached_property
+    def _has_numbers_for_names(self) -> bool:
+        return any(as_number(name) is not None for name in self._exact[0])
+
+    def _unknown(self, values: Collection[str], where: str, mend: str) -> str:
+        numbers = f"the numbers 0 to {self.num_classes - 1}"
+        known = f"its label names ({listed(self.names, 2)}) or {numbers}" if self.has_names else numbers
+        encoding = "" if "".join(values).isascii() else " If a name is garbled, save its file as UTF-8."
+        return (
+            f"The model has no class {listed(map(repr, values), 4)} ({where}). Use {known}, or give your own names "
+            f"in the model's order in data.class_names.{encoding} {mend}".strip()
+        )
+
+
+def _grouped(names: Iterable[tuple[int, str]]) -> dict[str, list[int]]:
+    classes = defaultdict(set)
+    for index, name in names:
+        classes[name].add(index)
+    return {name: sorted(found) for name, found in classes.items()}

@@ -1,18 +1,28 @@
 """From an image file, however it was saved, to upright 8-bit pixels."""
 
 import contextlib
+import errno
 import functools
 import importlib
-from pathlib import Path
+import importlib.util
+import io
+import posixpath
+from collections.abc import Iterator
 from typing import IO
 
-import numpy as np
 from PIL import Image, ImageOps
 
-MAX_PIXELS = 250_000_000
+from dptta_jax.data import depth, dicom
+from dptta_jax.data.disk import lost, read_file, reading
+from dptta_jax.errors import BadImage, SourceLost, first_line
+
+MAX_PIXELS, MAX_SIDE = 250_000_000, 1_000_000
 EXTENSIONS = frozenset(
-    ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .heic .heif .ppm .pgm .pbm .pnm .jp2".split()  # noqa: SIM905
+    ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .heic .heif .ppm .pgm .pbm .pnm .jp2 .dcm .dicom".split()  # noqa: E501, SIM905
 )
+_EXTRAS = {".heic": "heic", ".heif": "heic", ".dcm": "dicom", ".dicom": "dicom"}
+_MODULES = {"heic": "pillow_heif", "dicom": "pydicom"}
+_READ_WHOLE = 64 * 2**20  # bytes
 
 
 @functools.cache
@@ -25,37 +35,80 @@ def _formats() -> tuple[str, ...]:
     return tuple(name for name in names if name in Image.OPEN)
 
 
-def open_image(file: Path | str | IO[bytes]) -> Image.Image:
-    """Reads the header alone. The format comes from the content, not from the name."""
+def is_file_name(text: str) -> bool:
+    """It ends as an image file's does."""
+    return posixpath.splitext(text)[1].lower() in EXTENSIONS
+
+
+@functools.cache
+def missing_extra(extension: str) -> str | None:
+    """The extra that files of this kind need, if it is not installed."""
+    extra = _EXTRAS.get(extension)
+    return extra if extra and importlib.util.find_spec(_MODULES[extra]) is None else None
+
+
+@contextlib.contextmanager
+def _decoding(file: object) -> Iterator[None]:
+    """Decoders raise all sorts on bad bytes, so this goes around them, and around nothing else."""
     try:
-        return Image.open(file, formats=_formats())
+        yield
+    except (BadImage, SourceLost, MemoryError):
+        raise
     except Image.UnidentifiedImageError:
-        needs_extra = str(file).lower().endswith((".heic", ".heif")) and "HEIF" not in _formats()
-        raise ValueError("install the heic extra to read it" if needs_extra else "not an image, or damaged") from None
+        raise BadImage("not an image, or damaged") from None
+    except Exception as error:
+        # A damaged header can send a seek out of range. The system's other errors are about the disk.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.EOVERFLOW):
+            raise lost(getattr(file, "name", "an image"), error) from error
+        raise BadImage(first_line(error)) from error
+
+
+def open_file(path: str, size: int) -> Image.Image:
+    """A huge file is read only as far as its header or first page needs."""
+    return open_image(io.BytesIO(read_file(path))) if size <= _READ_WHOLE else open_in_place(path)
+
+
+def open_in_place(path: str) -> Image.Image:
+    """Closing the image closes the file."""
+    with contextlib.ExitStack() as on_failure:
+        with reading(path):
+            file = on_failure.enter_context(open(path, "rb"))
+        image = open_image(file)
+        if getattr(image, "fp", None):
+            on_failure.pop_all()
+        return image
+
+
+def open_image(file: IO[bytes]) -> Image.Image:
+    """Reads the header alone, but for DICOM. The format comes from the content, not from the name."""
+    formats = _formats()
+    with _decoding(file):
+        return dicom.read(file, check_size) if dicom.is_dicom(file) else Image.open(file, formats=formats)
 
 
 def check_size(width: int, height: int) -> None:
-    if not 0 < width * height <= MAX_PIXELS:
-        raise ValueError(f"{width} × {height} pixels is outside the limit of 1 to {MAX_PIXELS:,}; scale it down")
+    if not 0 < width * height <= MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise BadImage(
+            f"{width} × {height} pixels is outside the limit of 1 to {MAX_PIXELS:,}, {MAX_SIDE:,} a side; scale it down"
+        )
 
 
-def as_displayed(image: Image.Image, channels: int) -> Image.Image:
+def as_displayed(image: Image.Image, channels: int, white_level: int | None = None) -> Image.Image:
     """Rotated as its EXIF says, on white where it is transparent, in 8-bit RGB or grey."""
     check_size(*image.size)
-    if image.getexif().get(0x0112, 1) != 1:
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
-        image = _to_8_bits(image)
-    elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    with _decoding(getattr(image, "fp", None)):
+        declared = depth.declared(image)
+        low_bytes = depth.low_bytes(image) if white_level else None
+        image, low_bytes = _upright(image), low_bytes and _upright(low_bytes)
+    if declared is not None:
+        image = depth.to_8_bits(image, low_bytes, declared, white_level)
     mode = "L" if channels == 1 else "RGB"
-    return image if image.mode == mode else image.convert(mode)
+    with _decoding(None):  # a file's palette and transparency are first used here
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image if image.mode == mode else image.convert(mode)
 
 
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip every value above 255 to white."""
-    pixels = np.asarray(image, np.float32)
-    white = 1.0 if image.mode == "F" else 65535.0
-    if not (pixels.min() >= 0 and pixels.max() <= white):
-        raise ValueError(f"its values are not between 0 and {white:g}; save it with 8 or 16 bits")
-    return Image.fromarray(np.rint(pixels * (255 / white)).astype(np.uint8))
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
+    return ImageOps.exif_transpose(image) if image.getexif().get(0x0112, 1) != 1 else image

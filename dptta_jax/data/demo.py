@@ -12,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from dptta_jax.data.catalog import CLEAN, NO_LABEL, Catalog, Domain
+from dptta_jax.data.catalog import CLEAN, NO_LABEL, Catalog, Domain, Labelling, one_by_one
 from dptta_jax.data.classes import ClassIndex
 from dptta_jax.data.demo_corruptions import DEMO_CORRUPTIONS
+from dptta_jax.data.disk import origins_within
 from dptta_jax.errors import UserError
 
 CLASSES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
@@ -31,34 +32,44 @@ def demo_catalog(split: str, classes: ClassIndex) -> Catalog:
         raise UserError(f"The demo has no part {split!r}. Use demo, demo:tuning or demo:public.")
     images, labels, photos = _split(split)
     files = [f"{split}-{index:05d}" for index in range(len(images))]
-    numbering = classes.for_data_set(CLASSES)
+    numbering, how = classes.for_data_set(CLASSES) or ([], "none")
     notes = [] if numbering else ["The model does not know Fashion-MNIST's classes: not scored."]
     labels = np.array(numbering)[labels] if numbering else np.full(len(labels), NO_LABEL)
     photo_names = [files[photo] for photo in photos]
+    origins = origins_within(_path(split), range(len(images)))
 
     def domain(name: str, severity: int) -> Domain:
         def open_image(index: int) -> np.ndarray:
             with _generating:
                 return _corrupted(split, name, severity)[index]
 
-        return Domain(files, labels, open_image, lambda index: images[index].tobytes(), photos=photo_names)
+        def stored(index: int) -> bytes:
+            return images[index].tobytes()
+
+        variant = "" if name == CLEAN else f"{name}/{severity}"
+        return Domain(files, labels, open_image, stored, origins, photos=photo_names, variant=variant)
 
     return Catalog(
         f"demo:{split}",
         f"the demo: Fashion-MNIST {split} images under generated corruptions",
         default=(CLEAN,) if split == "public" else tuple(DEMO_CORRUPTIONS),
         available=(*DEMO_CORRUPTIONS, CLEAN),
-        domain=domain,
+        domains=one_by_one(domain),
+        labelling=Labelling(classes, how),
         has_severities=True,
         generated=True,
         notes=notes,
     )
 
 
+def _path(split: str) -> Path:
+    return Path(__file__).parent / f"demo_files/{split}.npz.xz"
+
+
 @functools.cache
 def _split(split: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Images, labels, and the number of the photo that each shows."""
-    packed = np.load(io.BytesIO(lzma.decompress((Path(__file__).parent / f"demo_files/{split}.npz.xz").read_bytes())))
+    packed = np.load(io.BytesIO(lzma.decompress(_path(split).read_bytes())))
     images, labels = packed["images"], packed["labels"]
     photos = np.arange(len(images))
     if split == "tuning":  # with its mirror images it is as long as the test stream, so noise piles up alike

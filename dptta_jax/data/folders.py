@@ -1,27 +1,35 @@
 """Folders of image files: an ImageNet-C tree, or a user's own images."""
 
-import functools
-import re
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from dptta_jax.data.catalog import (
     CLEAN,
     CORRUPTIONS,
-    NO_LABEL,
     TUNING_CORRUPTIONS,
     Catalog,
     Domain,
+    Labelling,
+    Request,
     default_corruptions,
 )
-from dptta_jax.data.classes import IMAGENET_R, ClassIndex
-from dptta_jax.data.decode import open_image
-from dptta_jax.data.labels import labels_from_csv, labels_from_folders
-from dptta_jax.data.listing import list_images, subfolders
-from dptta_jax.errors import UserError, listed
+from dptta_jax.data.classes import NO_LABEL, SORTED, ClassIndex
+from dptta_jax.data.decode import open_file
+from dptta_jax.data.disk import read_file
+from dptta_jax.data.file_finder import FileFinder
+from dptta_jax.data.folder_labels import labels_from_folders
+from dptta_jax.data.imagenet import subset_ids, subset_named
+from dptta_jax.data.label_file import LabelOptions, labels_from_file
+from dptta_jax.data.listing import Listing, list_images, subfolders
+from dptta_jax.errors import BadImage, UserError, listed
 
 _ARCHIVES = ("noise", "blur", "weather", "digital", "extra")  # ImageNet-C's five downloads, if unpacked apart
+_SPLITS = ("images", "val", "validation", "test")
 
 
 def corruption_folders(root: Path) -> dict[str, Path]:
@@ -33,70 +41,104 @@ def corruption_folders(root: Path) -> dict[str, Path]:
     return found if any(_severities(path) for name, path in found.items() if name != CLEAN) else {}
 
 
-def tree_catalog(root: Path, classes: ClassIndex, labels: str) -> Catalog:
+def tree_catalog(root: Path, classes: ClassIndex, options: LabelOptions) -> Catalog:
     """root/CORRUPTION/SEVERITY/CLASS/image, and optionally root/clean/CLASS/image."""
-    folders, notes = corruption_folders(root), list[str]()
-    read = _Reader(root, classes, labels, notes)
+    folders, reader = corruption_folders(root), _Reader(root, options, Labelling(classes), [])
 
-    def domain(name: str, severity: int) -> Domain:
+    def folder(name: str, severity: int) -> Path:
         if name == CLEAN:
-            return read(folders[name])
+            return folders[name]
         if str(severity) not in (found := _severities(folders[name])):
             raise UserError(
                 f"There is no folder {folders[name] / str(severity)}. "
                 + (f"Set data.severity to one that it has: {listed(found)}." if found else "Unpack it again.")
             )
-        return read(folders[name] / str(severity))
+        return folders[name] / str(severity)
 
-    default, description = default_corruptions(list(folders), notes), f"the ImageNet-C tree at {root}"
-    return Catalog("imagenet_c", description, default, tuple(folders), domain, has_severities=True, notes=notes)
+    return Catalog(
+        "imagenet_c",
+        f"the ImageNet-C tree at {root}",
+        default_corruptions(list(folders), reader.notes),
+        tuple(folders),
+        lambda requests: reader.domains([folder(*request) for request in requests]),
+        reader.labelling,
+        has_severities=True,
+        notes=reader.notes,
+    )
 
 
-def folder_catalog(root: Path, classes: ClassIndex, labels: str, split_into_domains: bool) -> Catalog:
+def folder_catalog(root: Path, classes: ClassIndex, options: LabelOptions, split_into_domains: bool) -> Catalog:
     """One domain of everything under `root`, or one for each of its subfolders."""
-    own_name, notes = root.absolute().name, list[str]()
-    folders = subfolders(root) if split_into_domains else {own_name: root}
+    reader, inside = _Reader(root, options, Labelling(classes), []), subfolders(root)
+    folders = inside if split_into_domains else {root.absolute().name: root}
     if not folders:
         raise UserError(f"{root} has no subfolders to use as domains. Leave data.domains unset.")
-    if not split_into_domains and any("_" in name and name in CORRUPTIONS for name in subfolders(root)):
-        notes.append("Its corruption folders have no severity folders, so all is one domain. Try data.domains=all.")
-    read = _Reader(root, classes, labels, notes)
-    mask = IMAGENET_R if re.fullmatch(r"imagenet[-_ ]?r", own_name.casefold()) else None
+    if not split_into_domains and any("_" in name and name in CORRUPTIONS for name in inside):
+        reader.notes.append(
+            "Its corruption folders have no severity folders, so all is one domain. Try data.domains=all."
+        )
+
+    def domains(requests: Sequence[Request]) -> list[Domain]:
+        chosen = [folders[name] for name, _ in requests]
+        found = reader.domains(chosen)
+        reader.choose_mask(chosen if split_into_domains else list(inside.values()))
+        return found
+
     names = tuple(folders)
-    return Catalog(
-        "folder", f"the images in {root}", names, names, lambda name, _: read(folders[name]), classes=mask, notes=notes
-    )
+    return Catalog("folder", f"the images in {root}", names, names, domains, reader.labelling, notes=reader.notes)
 
 
 def _severities(folder: Path) -> list[str]:
     return [name for name in subfolders(folder) if name in ("1", "2", "3", "4", "5")]
 
 
+@dataclasses.dataclass(frozen=True)
 class _Reader:
-    """Makes a labelled domain of any folder under `root`."""
+    """Makes labelled domains of folders under `root`."""
 
-    def __init__(self, root: Path, classes: ClassIndex, labels: str, notes: list[str]) -> None:
-        self.root, self.classes, self.labels, self.notes = root, classes, labels, notes
+    root: Path
+    options: LabelOptions
+    labelling: Labelling
+    notes: list[str]
 
-    def __call__(self, folder: Path) -> Domain:
-        files, sizes = list_images(folder, self.notes)
-        if self.labels == "none":
-            labels = np.full(len(files), NO_LABEL)
-        elif self.labels in ("auto", "folders"):
-            labels = labels_from_folders(files, self.classes, self.labels == "folders", self.notes)
-        else:
-            inside = folder.relative_to(self.root)
-            labels = np.array([self._from_csv.get((inside / file).as_posix(), NO_LABEL) for file in files])
-        return Domain(
-            files,
-            labels,
-            lambda i: open_image(f"{folder}/{files[i]}"),
-            lambda i: (folder / files[i]).read_bytes(),
-            sizes,
-        )
+    def domains(self, folders: Sequence[Path]) -> list[Domain]:
+        listings = {folder: list_images(folder, self.notes) for folder in dict.fromkeys(folders)}
+        labels = dict(zip(listings, self._labels(listings), strict=True))
+        return [_domain(folder, listings[folder], labels[folder]) for folder in folders]
 
-    @functools.cached_property
-    def _from_csv(self) -> dict[str, int]:
-        files, _ = list_images(self.root, [])
-        labels = labels_from_csv(Path(self.labels), self.root, files, self.classes, self.notes)
-        return dict(zip(files, labels.tolist(), strict=True))
+    def choose_mask(self, parts: Sequence[Path]) -> None:
+        """By the name of the source, or of all its `parts` in use, if the model has those classes."""
+        root = Path(os.path.abspath(self.root))
+        own = subset_named(root.parent.name if root.name in _SPLITS else root.name) or subset_named(root.resolve().name)
+        masks = {own} if own else {subset_named(part.name) for part in parts}
+        known = sorted(m for m in masks if m and all(map(self.labelling.classes.named, subset_ids(m))))
+        if known and len(masks) == 1:
+            self.labelling.mask = known[0]
+        elif known:
+            self.notes.append(
+                f"{known[0]} is defined over 200 classes, but a run has one set of classes for all its images. "
+                "For the usual score, run its folder alone."
+            )
+
+    def _labels(self, listings: Mapping[Path, Listing]) -> list[np.ndarray]:
+        options, files = self.options, [listing.files for listing in listings.values()]
+        if options.labels == "none":
+            return [np.full(len(names), NO_LABEL) for names in files]
+        if options.labels in ("auto", "folders"):
+            required, sort = options.labels == "folders", options.class_names == SORTED
+            return labels_from_folders(files, self.labelling, self.notes, required, sort)
+        return labels_from_file(options, FileFinder(self.root, listings), self.labelling, self.notes)
+
+
+def _domain(folder: Path, listing: Listing, labels: np.ndarray) -> Domain:
+    files, sizes, origins, broken = listing
+
+    def open_image(index: int) -> Image.Image:
+        if files[index] in broken:
+            raise BadImage("a link that leads nowhere")
+        return open_file(f"{folder}/{files[index]}", sizes[index])
+
+    def stored(index: int) -> bytes:
+        return b"" if files[index] in broken else read_file(f"{folder}/{files[index]}")
+
+    return Domain(files, labels, open_image, stored, origins, sizes)

@@ -4,23 +4,25 @@ They are close to the official files and not the same, so their scores are not I
 """
 
 import dataclasses
-import importlib
+import functools
+import importlib.util
 import inspect
 import io
 import threading
 import zlib
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from dptta_jax.data.catalog import CLEAN, CORRUPTIONS, TUNING_CORRUPTIONS, Catalog, Domain
+from dptta_jax.data.catalog import CLEAN, CORRUPTIONS, TUNING_CORRUPTIONS, Catalog, Domain, one_by_one
 from dptta_jax.data.decode import open_image
 from dptta_jax.data.preprocess import preprocess
 from dptta_jax.errors import UserError, first_line
 from dptta_jax.inputs import InputSpec
 
 _AS_IMAGENET_C = InputSpec(224, 224, (0, 0, 0), (1, 1, 1), "bilinear", crop_fraction=0.875)
-_global_generator = threading.Lock()  # the library draws from NumPy's global one
+_loading = threading.Lock()
 
 
 def generated_catalog(clean: Catalog) -> Catalog:
@@ -35,11 +37,13 @@ def generated_catalog(clean: Catalog) -> Catalog:
         raise UserError(
             f"data.generate needs one set of clean images, which {clean.description} is not. Leave it unset."
         )
-    photos = clean.domain(clean.default[0], 1)
+    [photos] = clean.domains([(clean.default[0], 1)])
 
     def domain(name: str, severity: int) -> Domain:
-        return (
-            photos if name == CLEAN else dataclasses.replace(photos, open=lambda i: corrupt(photos, i, name, severity))
+        if name == CLEAN:
+            return photos
+        return dataclasses.replace(
+            photos, open=lambda index: corrupt(photos, index, name, severity), variant=f"{name}/{severity}"
         )
 
     return dataclasses.replace(
@@ -48,7 +52,7 @@ def generated_catalog(clean: Catalog) -> Catalog:
         description=f"generated corruptions of {clean.description}",
         default=CORRUPTIONS,
         available=(*CORRUPTIONS, *TUNING_CORRUPTIONS, CLEAN),
-        domain=domain,
+        domains=one_by_one(domain),
         has_severities=True,
         generated=True,
     )
@@ -56,20 +60,40 @@ def generated_catalog(clean: Catalog) -> Catalog:
 
 def corrupt(photos: Domain, index: int, name: str, severity: int) -> Image.Image:
     """The same for one file name, corruption and severity, whatever the run's seed and order."""
-    import imagecorruptions
-
     image = photos.open(index)
     already_framed = isinstance(image, Image.Image) and image.size == (224, 224)
-    pixels = preprocess(image, _AS_IMAGENET_C, "native" if already_framed else "model")
+    pixels = preprocess(image, _AS_IMAGENET_C, "native" if already_framed else "model", photos.white_level)
     seed = zlib.crc32(f"{photos.photo(index)}/{name}/{severity}".encode(errors="backslashreplace"))
-    takes_seed = "seed" in inspect.signature(imagecorruptions.corruption_dict[name]).parameters
-    with _global_generator:
-        before = np.random.get_state()
-        np.random.seed(seed)
-        try:
-            pixels = imagecorruptions.corrupt(pixels, severity, name, **({"seed": seed} if takes_seed else {}))
-        finally:
-            np.random.set_state(before)
+    with _loading:
+        library = _library()
+    function = getattr(library, name)
+    library.np.random = np.random.RandomState(seed)
+    options = {"seed": seed} if "seed" in inspect.signature(function).parameters else {}
+    corrupted = np.asarray(function(Image.fromarray(pixels), severity, **options)).astype(np.uint8)
     saved = io.BytesIO()
-    Image.fromarray(pixels).save(saved, "JPEG", quality=85)  # as the official files were
-    return open_image(saved)
+    Image.fromarray(corrupted).save(saved, "JPEG", quality=85)  # as the official files were
+    return open_image(io.BytesIO(saved.getvalue()))
+
+
+class _NumpyOfOneThread(threading.local):
+    """NumPy, with a `random` that each thread sets for itself."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(np, name)
+
+
+@functools.cache
+def _library() -> Any:
+    """A copy of the library's module for our threads: the original draws from NumPy's one global generator."""
+    import numba
+
+    spec = importlib.util.find_spec("imagecorruptions.corruptions")
+    assert spec is not None and spec.loader is not None
+    library: Any = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(library)
+    library.np = _NumpyOfOneThread()
+    # Compiled loops need the real NumPy, and Numba's generator is already one for each thread.
+    for name, value in vars(importlib.import_module(spec.name)).items():
+        if numba.extending.is_jitted(value):
+            setattr(library, name, numba.njit(nogil=True)(value.py_func))
+    return library

@@ -1,13 +1,32 @@
-"""Finds the image files under a folder, and leaves out what systems and people leave beside them."""
+"""Finds the image files under a folder, each once, and leaves out what systems and people leave beside them."""
 
+import collections
+import errno
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from dptta_jax.data.decode import EXTENSIONS, open_image
-from dptta_jax.errors import UserError, listed
+import numpy as np
 
-_JUNK = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found", "thumbs.db", "desktop.ini"}
+from dptta_jax.data.decode import EXTENSIONS, missing_extra, open_in_place
+from dptta_jax.data.dicom import is_dicom
+from dptta_jax.data.disk import origin_of, reading
+from dptta_jax.errors import BadImage, UserError, listed
+
+_JUNK = {
+    "__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found", "thumbs.db", "desktop.ini",
+    "dicomdir",
+}  # fmt: skip
+_LEADS_NOWHERE = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR)
+
+
+class Listing(NamedTuple):
+    files: list[str]  # relative to the folder, sorted
+    sizes: list[int]
+    origins: np.ndarray
+    broken: frozenset[str]  # links that lead nowhere. They keep their slots, and are never opened
 
 
 def is_junk(name: str) -> bool:
@@ -15,37 +34,81 @@ def is_junk(name: str) -> bool:
 
 
 def subfolders(folder: Path) -> dict[str, Path]:
-    return {entry.name: Path(entry.path) for entry in _entries(folder) if entry.is_dir() and not is_junk(entry.name)}
+    return {e.name: Path(e.path) for e in _entries(folder) if not is_junk(e.name) and _is_folder(e)}
 
 
-def list_images(root: Path, notes: list[str]) -> tuple[list[str], list[int]]:
-    """Paths relative to `root`, sorted, and their sizes in bytes."""
-    sizes, skipped = {}, []
-    for name, entry in _walk(root, "", frozenset()):
-        if not is_junk(entry.name) and _is_image(entry):
-            sizes[name] = entry.stat().st_size if entry.is_file() else 0
-        elif not entry.name.startswith("._") and entry.name.casefold() not in _JUNK | {".ds_store"}:
-            skipped.append(name)
-    if not sizes:
+def list_images(root: Path, notes: list[str]) -> Listing:
+    files, sizes, origins = list[str](), list[int](), dict[int, None]()
+    skipped, again, broken, forbidden = list[str](), list[str](), list[str](), list[str]()
+    for name, path, status in walk(root, again):
+        base = name.rpartition("/")[2]
+        if is_junk(base) or not _is_image(path, status):
+            if not base.startswith("._") and base.casefold() not in _JUNK | {".ds_store"}:
+                skipped.append(name if status else f"{name} (a broken link)")
+        elif (origin := origin_of(path, status or os.lstat(path))) in origins:
+            again.append(name)
+        else:
+            files.append(name)
+            sizes.append(status.st_size if status else 0)
+            origins[origin] = None
+            if status is None:
+                broken.append(name)
+            elif not status.st_mode & stat.S_IROTH and not os.access(path, os.R_OK):
+                forbidden.append(name)
+    if not files:
         raise UserError(f"There are no images under {root}. Give a folder of image files; unpack any archives first.")
-    if skipped:
-        notes.append(f"Left out of {root.name}, as hidden or not images: {listed(skipped, 3)}.")
-    files = sorted(sizes)
-    return files, [sizes[name] for name in files]
+    if forbidden:
+        raise UserError(f"No permission to read {listed(forbidden, 3)} in {root}. Allow it, or move them out.")
+    if 2 * len(broken) > len(files):
+        raise UserError(f"Most images in {root} are broken links ({listed(broken, 3)}). Mount what they point to.")
+    for names, what in (
+        (skipped, f"Left out of {root.name}, as hidden or not images"),
+        (again, f"Left out of {root.name}, as links to images that it has under another name"),
+        (broken, f"Broken links in {root.name}, which count as unreadable images"),
+    ):
+        if names:
+            notes.append(f"{what}: {listed(names, 3)}.")
+    order = sorted(range(len(files)), key=files.__getitem__)
+    in_order = np.fromiter(origins, np.int64, len(origins))[order]
+    return Listing([files[i] for i in order], [sizes[i] for i in order], in_order, frozenset(broken))
 
 
-def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    real = folder.resolve()
-    if real in ancestors:  # a link back up the tree
-        return
-    for entry in _entries(folder):
-        if not entry.is_dir():
-            yield prefix + entry.name, entry
-        elif not is_junk(entry.name):
-            yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", ancestors | {real})
+def walk(root: Path, again: list[str]) -> Iterator[tuple[str, str, os.stat_result | None]]:
+    """Each file's name, path and status (None for a broken link). Folders that are reached twice go in `again`.
+
+    Symbolic links come last, so that a file is first met under its own name.
+    """
+    pending, entered = collections.deque([("", str(root))]), set()
+    while pending:
+        name, path = pending.popleft()
+        status = _status(path)
+        if status is None or not stat.S_ISDIR(status.st_mode):
+            yield name, path, status
+        elif is_junk(name.rpartition("/")[2]):
+            continue
+        elif (origin := origin_of(path, status)) in entered:
+            again.append(f"{name}/")
+        else:
+            entered.add(origin)
+            entries, prefix = _entries(path), name and f"{name}/"
+            pending.extend((prefix + e.name, e.path) for e in entries if e.is_symlink())
+            pending.extendleft((prefix + e.name, e.path) for e in reversed(entries) if not e.is_symlink())
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
+def _status(path: str) -> os.stat_result | None:
+    try:
+        return os.stat(path)
+    except OSError as error:
+        if error.errno in _LEADS_NOWHERE and os.path.islink(path):
+            return None
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()  # `is_dir` raises on a link to itself
+
+
+def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
             return sorted(entries, key=lambda entry: entry.name)
@@ -53,14 +116,26 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
         raise UserError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from error
 
 
-def _is_image(entry: os.DirEntry[str]) -> bool:
+def _is_image(path: str, status: os.stat_result | None) -> bool:
     """By its extension, so that a damaged image or a broken link keeps its slot; or else by its header."""
-    if os.path.splitext(entry.name)[1].lower() in EXTENSIONS:
-        return entry.is_file() or not os.path.exists(entry.path)
-    if not entry.is_file():  # opening a pipe would hang
+    if status and not stat.S_ISREG(status.st_mode):  # opening a pipe would hang
         return False
+    extension = os.path.splitext(path)[1].lower()
+    if extension not in EXTENSIONS:
+        if status is None or (extension and not os.access(path, os.R_OK)):
+            return False
+        with reading(path), open(path, "rb") as file:
+            extension = ".dcm" if is_dicom(file) else ""
+        if not extension:
+            return _has_image_header(path)
+    if extra := missing_extra(extension):
+        raise UserError(f"{path} needs the {extra} extra. In the checkout, run pip install '.[{extra}]'.")
+    return True
+
+
+def _has_image_header(path: str) -> bool:
     try:
-        with open_image(entry.path):
-            return True
-    except Exception:  # decoders raise all sorts on files that are not theirs
+        open_in_place(path).close()
+    except BadImage:
         return False
+    return True

@@ -11,7 +11,7 @@ from PIL import Image
 from dptta_jax.data.catalog import Domain
 from dptta_jax.data.order import PADDING, Stream
 from dptta_jax.data.preprocess import preprocess
-from dptta_jax.errors import first_line
+from dptta_jax.errors import BadImage
 from dptta_jax.inputs import InputSpec
 
 _IMAGES_AHEAD = 128
@@ -22,16 +22,16 @@ def core_count() -> int:
 
 
 def read_image(domain: Domain, index: int, inputs: InputSpec, how: str) -> np.ndarray | str:
-    """The model's input, or why the image cannot be read."""
+    """The model's input, or what is wrong with the picture. Any other fault is raised, a disk's as `SourceLost`."""
     try:
         image = domain.open(index)
         try:
-            return preprocess(image, inputs, how)
+            return preprocess(image, inputs, how, domain.white_level)
         finally:
             if isinstance(image, Image.Image):
                 image.close()
-    except Exception as error:  # decoders raise all sorts, and one bad file must not end a long run
-        return getattr(error, "strerror", None) or first_line(error)
+    except BadImage as error:
+        return str(error)
 
 
 def load_batches(
@@ -43,7 +43,11 @@ def load_batches(
     needed: np.ndarray | None = None,
     workers: int | None = None,
 ) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
-    """Yields uint8 images and which are real, from step `start`. Only the slots that are `needed` are decoded."""
+    """Yields uint8 images and which are real, from step `start`. Only the slots that are `needed` are decoded.
+
+    Raises:
+        SourceLost: in place of the first batch that the storage fails to give whole.
+    """
     batch_size, workers = stream.visit.shape[1], workers or min(core_count(), 32)
     slots = np.arange(batch_size) if needed is None else np.flatnonzero(needed[:batch_size])
     shares = [share.tolist() for share in np.array_split(slots, workers) if len(share)]

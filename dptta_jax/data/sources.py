@@ -1,19 +1,21 @@
 """From `data.source` and its options to the domains that a run visits."""
 
 import dataclasses
-import functools
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from dptta_jax.data.catalog import CLEAN, NO_LABEL, TUNING_CORRUPTIONS, Catalog, Domain
+from dptta_jax.data.catalog import CLEAN, NO_LABEL, TUNING_CORRUPTIONS, Catalog, Domain, Request
 from dptta_jax.data.cifar import cifar_catalog, corruption_arrays
-from dptta_jax.data.classes import ClassIndex
+from dptta_jax.data.classes import SORTED, ClassIndex
 from dptta_jax.data.demo import demo_catalog, is_demo
 from dptta_jax.data.folders import corruption_folders, folder_catalog, tree_catalog
 from dptta_jax.data.generated import generated_catalog
+from dptta_jax.data.label_file import LabelOptions
+from dptta_jax.data.preview import pixel_notes
 from dptta_jax.data.tfds import tfds_catalog
 from dptta_jax.errors import UserError, suggestion
 
@@ -40,9 +42,19 @@ def open_catalog(
     split_into_domains: bool = False,
     generate: bool = False,
     tfds_dir: str | None = None,
+    file_column: str | None = None,
+    label_column: str | None = None,
+    class_names: str | None = None,
+    allow_absent: bool = False,
+    white_level: int | None = None,
 ) -> Catalog:
     check_exists(source)
-    root = Path(source).expanduser()
+    root, options = (
+        Path(source).expanduser(),
+        LabelOptions(labels, file_column, label_column, class_names, allow_absent),
+    )
+    if class_names and class_names != SORTED:
+        classes = classes.with_names_from(class_names)
     if is_demo(source):
         catalog = demo_catalog(source.partition(":")[2] or "test", classes)
     elif source.startswith("tfds:"):
@@ -50,21 +62,25 @@ def open_catalog(
     elif corruption_arrays(root):
         catalog = cifar_catalog(root, classes)
     elif corruption_folders(root) and not split_into_domains:
-        catalog = tree_catalog(root, classes, labels)
+        catalog = tree_catalog(root, classes, options)
     else:
-        catalog = folder_catalog(root, classes, labels, split_into_domains)
-    if catalog.kind not in ("folder", "imagenet_c") and labels != "auto":
-        if labels != "none":
-            raise UserError(f"data.labels is for folders of images; {catalog.description} has its own. Leave it unset.")
-        catalog = _unlabelled(catalog)
+        catalog = folder_catalog(root, classes, options, split_into_domains)
+    _check_options(catalog, options)
+    catalog = _finished(catalog, labels == "none", white_level)
     return generated_catalog(catalog) if generate else catalog
 
 
 def with_clean_domain(catalog: Catalog, clean: Catalog) -> Catalog:
-    def domain(name: str, severity: int) -> Domain:
-        return clean.domain(clean.default[0], severity) if name == CLEAN else catalog.domain(name, severity)
+    def domains(requests: Sequence[Request]) -> list[Domain]:
+        own = [request for request in requests if request[0] != CLEAN]
+        found = dict(zip(own, catalog.domains(own) if own else [], strict=True))
+        for name, severity in set(requests) - set(own):
+            [found[name, severity]] = clean.domains([(clean.default[0], severity)])
+            catalog.notes.extend(f"data.clean: {note}" for note in clean.notes)
+            catalog.labelling.how += f"; for {CLEAN}, {clean.labelling.how}"
+        return [found[request] for request in requests]
 
-    return dataclasses.replace(catalog, available=(*catalog.available, CLEAN), domain=domain)
+    return dataclasses.replace(catalog, available=(*catalog.available, CLEAN), domains=domains)
 
 
 def choose_visits(catalog: Catalog, names: str, severity: int, gradual: bool = False, rounds: int = 1) -> list[Visit]:
@@ -79,12 +95,13 @@ def choose_visits(catalog: Catalog, names: str, severity: int, gradual: bool = F
     if gradual and not catalog.has_severities:
         raise UserError(f"data.order=gradual needs severities, which {catalog.description} lacks. Use another order.")
     ramp = [*range(1, severity), *range(severity, 0, -1)] if gradual else [severity]
-    load, seen, visits = functools.cache(catalog.domain), Counter[str](), []
-    for name in list(chosen) * rounds:
-        for level in [severity] if name == CLEAN else ramp:
-            title = f"{name}/{level}" if gradual and name != CLEAN else name
-            seen[title] += 1
-            visits.append(Visit(title if seen[title] == 1 else f"{title}#{seen[title]}", load(name, level)))
+    route = [(name, level) for name in chosen for level in ([severity] if name == CLEAN else ramp)]
+    requests = list(dict.fromkeys(route))
+    domains, seen, visits = dict(zip(requests, catalog.domains(requests), strict=True)), Counter[str](), []
+    for name, level in route * rounds:
+        title = f"{name}/{level}" if gradual and name != CLEAN else name
+        seen[title] += 1
+        visits.append(Visit(title if seen[title] == 1 else f"{title}#{seen[title]}", domains[name, level]))
     return visits
 
 
@@ -96,9 +113,31 @@ def _mend(catalog: Catalog, name: str) -> str:
     return suggestion(name, catalog.available)
 
 
-def _unlabelled(catalog: Catalog) -> Catalog:
-    def domain(name: str, severity: int) -> Domain:
-        labelled = catalog.domain(name, severity)
-        return dataclasses.replace(labelled, labels=np.full_like(labelled.labels, NO_LABEL))
+def _check_options(catalog: Catalog, options: LabelOptions) -> None:
+    has_file = options.labels not in ("auto", "folders", "none")
+    if catalog.kind not in ("folder", "imagenet_c"):
+        if options.labels not in ("auto", "none"):
+            raise UserError(f"data.labels is for folders of images; {catalog.description} has its own. Leave it unset.")
+        if options.class_names == SORTED:
+            raise UserError(f"data.class_names={SORTED} is for folders of images. Give a file of names, or unset it.")
+    if options.class_names == SORTED and options.labels == "none":
+        raise UserError(f"data.class_names={SORTED} takes the names from the labels. Leave data.labels unset.")
+    for name in ("file_column", "label_column", "allow_absent"):
+        if getattr(options, name) and not has_file:
+            catalog.notes.append(f"data.{name} does nothing here: data.labels names no file.")
 
-    return dataclasses.replace(catalog, domain=domain)
+
+def _finished(catalog: Catalog, unlabelled: bool, white_level: int | None) -> Catalog:
+    """Applies the options that mean the same for every kind of source."""
+
+    def domains(requests: Sequence[Request]) -> list[Domain]:
+        found = [dataclasses.replace(domain, white_level=white_level) for domain in catalog.domains(requests)]
+        if unlabelled:
+            found = [dataclasses.replace(domain, labels=np.full_like(domain.labels, NO_LABEL)) for domain in found]
+            catalog.labelling.how = "none"
+        if not is_demo(catalog.kind):
+            previews = (pixel_notes(name, domain) for (name, _), domain in zip(requests, found, strict=True))
+            catalog.notes.extend(next(filter(None, previews), []))  # one domain's stand for all
+        return found
+
+    return dataclasses.replace(catalog, domains=domains)

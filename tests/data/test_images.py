@@ -13,17 +13,13 @@ from dptta_jax.data.order import arrange
 from dptta_jax.data.preprocess import preprocess
 from dptta_jax.data.sources import choose_visits, open_catalog
 from dptta_jax.inputs import InputSpec
+from tests.data.samples import INPUTS, domain_of
 from tests.helpers import random_images, write_class_folders
 
-INPUTS = InputSpec(16, 16, (0.5,) * 3, (0.5,) * 3)
 COLOUR = Image.fromarray(random_images(1)[0])
 GREY = COLOUR.convert("L")
 ROTATED = Image.Exif()
 ROTATED[0x0112] = 6
-
-
-def domain_of(folder):
-    return choose_visits(open_catalog(str(folder), ClassIndex(4, None)), "all", 5)[0].domain
 
 
 @pytest.mark.parametrize(

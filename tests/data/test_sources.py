@@ -8,7 +8,7 @@ from PIL import Image
 
 from dptta_jax import UserError, noise_multiplier_for
 from dptta_jax.data.catalog import CORRUPTIONS, TUNING_CORRUPTIONS
-from dptta_jax.data.classes import wordnet_ids
+from dptta_jax.data.imagenet import wordnet_ids
 from tests import helpers
 from tests.helpers import plan, rows, run
 

@@ -106,7 +106,7 @@ def test_cifar(tmp_path, fields, name, domain):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"data.source": "tfds:food101"}, "not prepared.*\ntfds build food101"),
+        ({"data.source": "tfds:food101"}, "not prepared.*another environment:\n.*\ntfds build food101"),
         ({"data.source": "tfds:imagenet2012_corrupted", "data.severity": 3}, "snow_3 is not prepared"),
         ({"data.source": "tfds:imagenet2012:train"}, "no split train"),
         ({"data.source": "tfds:"}, "Write tfds:NAME"),

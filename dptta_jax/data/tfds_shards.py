@@ -1,10 +1,12 @@
 """Random access to the serialised examples of a prepared TFDS split, without TensorFlow."""
 
+import contextlib
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from dptta_jax.data.disk import lost, read_span, reading
 from dptta_jax.errors import UserError
 
 
@@ -17,7 +19,7 @@ class TFRecords:
     def __init__(self, paths: Sequence[Any]) -> None:
         self._spans = []
         for path in paths:
-            with path.open("rb") as file:
+            with reading(path), path.open("rb") as file:
                 offset, end = 0, path.stat().length
                 while offset + 16 <= end:
                     file.seek(offset)
@@ -31,21 +33,32 @@ class TFRecords:
         return len(self._spans)
 
     def __getitem__(self, index: int) -> bytes:
-        path, offset, length = self._spans[index]
-        with path.open("rb") as file:
-            file.seek(offset)
-            return file.read(length)
+        return read_span(*self._spans[index])
 
 
 class ArrayRecords:
     def __init__(self, paths: Sequence[Any]) -> None:
-        from array_record.python.array_record_data_source import ArrayRecordDataSource
-
-        self._source, self._lock = ArrayRecordDataSource([str(path) for path in paths]), threading.Lock()
+        self._folder, self._lock = paths[0].parent, threading.Lock()
+        try:
+            from array_record.python.array_record_data_source import ArrayRecordDataSource
+        except ImportError as error:
+            raise UserError(
+                f"{self._folder} is in ArrayRecord files, whose library is for Linux only and is not installed. "
+                "Prepare the data set with --file_format=tfrecord."
+            ) from error
+        with self._reading():
+            self._source = ArrayRecordDataSource([str(path) for path in paths])
 
     def __len__(self) -> int:
         return len(self._source)
 
     def __getitem__(self, index: int) -> bytes:
-        with self._lock:
+        with self._lock, self._reading():
             return self._source[index]
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError, IndexError) as error:  # a shard that is gone may read as an empty one
+            raise lost(self._folder, error) from error

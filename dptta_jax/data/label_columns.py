@@ -1,0 +1,156 @@
+"""Finds a labels file's header, and the columns of the file and of the label. A header is believed."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from dptta_jax.data.classes import ClassIndex, as_number
+from dptta_jax.data.decode import is_file_name
+from dptta_jax.errors import UserError, listed
+from dptta_jax.tables import Row
+
+Cells = Sequence[str]
+Find = Callable[[str], list[int]]
+# Likeliest first. Letter case and separators do not count: ClassId is class_id.
+_FILE = ("file", "filename", "path", "filepath", "image", "imageid", "imagename", "imagepath", "imagefile", "img", "id")
+_LABEL = ("label", "labels", "class", "classname", "classid", "category", "target", "wnid", "labelname", "labelid")
+_BOXES = re.compile(r"(.+?)(?: [\d.]+){4}(?: \1(?: [\d.]+){4})*")  # as in ImageNet's localisation labels
+_HOT, _COLD = re.compile(r"1([.,]0+)?|true", re.IGNORECASE), re.compile(r"(0([.,]0+)?|false)?", re.IGNORECASE)
+
+
+class Columns(NamedTuple):
+    header: Cells  # empty if there is none
+    file: int
+    label: int | None  # None for a one-hot table
+    one_hot: dict[int, str]  # the class that each of its columns stands for
+
+    def title(self, column: int) -> str:
+        return _title(self.header, column)
+
+    def label_of(self, cells: Cells, classes: ClassIndex) -> str:
+        if self.label is not None:
+            return _without_boxes(cell(cells, self.label), classes)
+        marked = [column for column in self.one_hot if not _COLD.fullmatch(cell(cells, column))]
+        # A column that names no class is a misspelt one if nothing else is marked, and otherwise some other flag.
+        marked = [column for column in marked if classes.knows(self.one_hot[column])] or marked
+        if len(marked) > 1 or not all(_HOT.fullmatch(cells[column]) for column in marked):
+            raise UserError(f"it marks {listed(self.one_hot[c] for c in marked)}, and not one class by a 1. Keep one.")
+        return self.one_hot[marked[0]] if marked else ""
+
+
+def cell(cells: Cells, column: int) -> str:
+    return cells[column] if column < len(cells) else ""
+
+
+def find_header(head: Sequence[Row], find: Find, classes: ClassIndex, given: Sequence[str]) -> Row | None:
+    """Among a file's first rows. Titles may stand above it; a row whose file is absent must not pass for it."""
+    wide = [row for row in head if sum(map(bool, row[1])) > 1 or row[1][:2] in (["", "0"], ["", "label"])]
+    if len(wide) > 1 and wide[0][1] == ["0", "1"] and any(map(is_file_name, wide[1][1])):  # pandas's own headings
+        return wide[0]
+    first = next((n for n, (_, cells) in enumerate(wide) if any(map(find, cells))), len(wide))
+    words = {*_FILE, *_LABEL, *(_word(name) for name in given if not name.isdigit())}
+
+    def known(row: Row) -> int:
+        named = [text for text in row[1] if _word(text) in words and not classes.named(text)]
+        return 0 if any(map(is_file_name, row[1])) else min(2, len(named))
+
+    if best := max(map(known, wide[: first + 1]), default=0):
+        return next(row for row in reversed(wide[: first + 1]) if known(row) == best)
+    for row in reversed(wide[:first]):
+        cells = row[1]
+        labels = {text for text in cells if text and (classes.knows(text) or classes.is_blank(text))}
+        one_hot = sum(bool(classes.named(text)) for text in labels) > 1
+        if not any(map(is_file_name, cells)) and (not labels or one_hot or cells == ["", "0"]):
+            return row
+    return None
+
+
+def find_columns(
+    header: Cells, sample: Sequence[Cells], find: Find, classes: ClassIndex, file_column: str, label_column: str
+) -> Columns:
+    """`sample` has rows of data that name an image."""
+    width = max(map(len, [header, *sample]))
+    values = [[cell(cells, column) for cells in sample] for column in range(width)]
+    file = _given(header, width, file_column, "data.file_column")
+    label = _given(header, width, label_column, "data.label_column")
+    headed = [n for word in _LABEL for n, text in enumerate(header) if _word(text) == word and n != file]
+    headed = [column for column in headed if not classes.named(header[column])]
+    if file is None:
+        file = _file_column(header, {n: values[n] for n in range(width) if n not in (label, *headed[:1])}, find)
+    if label is not None or headed:
+        return Columns(header, file, headed[0] if label is None else label, {})
+
+    others = [column for column in range(width) if column != file and (any(values[column]) or cell(header, column))]
+    others = [column for column in others if cell(header, column)] or others  # pandas leaves its index unnamed
+    flags = {
+        column: re.sub(r"(?i)^(label|class|category|target)_(?=.)", "", header[column])
+        if not classes.knows(header[column]) else header[column]
+        for column in others
+        if cell(header, column) and all(_HOT.fullmatch(text) or _COLD.fullmatch(text) for text in values[column])
+    }  # fmt: skip
+    if sum(map(classes.knows, flags.values())) > 1:
+        return Columns(header, file, None, flags)
+    # Among several columns, numbers may be anything. Only class names tell which has the labels.
+    named = others if len(others) == 1 else [column for column in others if _has_names(values[column], classes)]
+    if not others:
+        raise UserError("it has no column of labels. It needs two columns: file and label.")
+    if len(named) != 1:
+        raise UserError(
+            f"the labels could be in {listed(_title(header, column) for column in named or others)}. Name one in "
+            "data.label_column, by its heading or its place from 1. A one-hot table needs class names as headings."
+        )
+    return Columns(header, file, named[0], {})
+
+
+def _file_column(header: Cells, values: dict[int, list[str]], find: Find) -> int:
+    found = {column: [find(text) for text in texts] for column, texts in values.items()}
+
+    def merit(column: int) -> tuple[bool, bool, int, bool]:
+        word, files = _word(cell(header, column)), {tuple(match) for match in found[column] if match}
+        headed = bool(files) and word in _FILE and word != "id"
+        spelled_out = any(
+            match and is_file_name(text) for text, match in zip(values[column], found[column], strict=True)
+        )
+        rows = sum(len(match) == 1 for match in files) + len(files)
+        return spelled_out or headed, headed, rows, word == "id"
+
+    merits = {column: (*merit(column), bool(cell(header, column))) for column in values}
+    best = [column for column in values if merits[column] == max(merits.values())]
+    if not best or not any(found[best[0]]):
+        raise UserError("no column names the images. Name one in data.file_column.")
+    if any(found[column] != found[best[0]] for column in best):
+        raise UserError(
+            f"the files could be in {listed(_title(header, column) for column in best)}. "
+            "Name one in data.file_column, by its heading or its place from 1."
+        )
+    return best[0]
+
+
+def _given(header: Cells, width: int, name: str, option: str) -> int | None:
+    if not name:
+        return None
+    exact = [column for column, text in enumerate(header) if text == name]
+    loose = [column for column, text in enumerate(header) if text and _word(text) == _word(name)]
+    placed = [int(name) - 1] if name.isdecimal() and 1 <= int(name) <= width else []
+    if not (found := exact or loose or placed):
+        headings = f"one of its headings ({listed(header, 12)}), or " if header else ""
+        raise UserError(f"it has no column {name!r}. Set {option} to {headings}a place from 1 to {width}.")
+    return found[0]
+
+
+def _has_names(values: Cells, classes: ClassIndex) -> bool:
+    labels = [_without_boxes(text, classes) for text in values if not classes.is_blank(text)]
+    return 2 * sum(as_number(text) is None and bool(classes.named(text)) for text in labels) > len(labels)
+
+
+def _without_boxes(text: str, classes: ClassIndex) -> str:
+    found = _BOXES.fullmatch(text) if text.count(" ") > 3 else None
+    return found[1] if found and not classes.named(text) else text
+
+
+def _word(text: str) -> str:
+    return re.sub(r"[\W_]+", "", text.casefold())
+
+
+def _title(header: Cells, column: int) -> str:
+    return f"column {header[column]!r}" if cell(header, column) else f"column {column + 1}"

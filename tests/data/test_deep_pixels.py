@@ -1,0 +1,142 @@
+"""More than 8 bits a channel give the picture that 8 do, from what the one file declares or from `white_level`."""
+
+import io
+import struct
+import zlib
+
+import numpy as np
+import pydicom
+import pytest
+from PIL import Image
+
+from dptta_jax.data.loader import read_image
+from dptta_jax.data.preprocess import preprocess
+from tests.data.samples import INPUTS, encoded, opened
+
+GREY = np.arange(256, dtype=np.uint8).reshape(16, 16)
+COLOUR = np.stack([GREY, GREY.T, 255 - GREY], -1)
+TWELVE, SIXTEEN = np.rint(GREY * (4095 / 255)).astype(np.uint16), GREY * np.uint16(257)
+TWELVE_COLOUR = np.rint(COLOUR * (4095 / 255)).astype(np.uint16)
+
+
+def png(pixels, **chunks):
+    """Pillow writes neither 16-bit colour nor sBIT."""
+    header = struct.pack(">IIBBBBB", 16, 16, 16, 2 * (pixels.ndim == 3), 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels))
+    parts = [name.encode() + data for name, data in {"IHDR": header, **chunks, "IDAT": rows, "IEND": b""}.items()]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(part) - 4) + part + struct.pack(">I", zlib.crc32(part)) for part in parts
+    )
+
+
+def white_is_zero(pixels):
+    photometric = struct.pack("<HHI", 262, 3, 1)
+    return encoded(pixels, "TIFF").replace(photometric + b"\1", photometric + b"\0")
+
+
+def dicom(pixels, bits=12, photometric="MONOCHROME2", syntax=None, **tags):
+    data = pydicom.Dataset()
+    data.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    data.set_pixel_data(pixels, photometric, bits)
+    data.update(tags)
+    if syntax:
+        data.compress(syntax)
+    data.save_as(file := io.BytesIO(), enforce_file_format=True)
+    return file.getvalue()
+
+
+def lookup_table():
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", [256, 100, 16])
+    table.add_new("LUTData", "US", SIXTEEN.ravel().tolist())
+    return [table]
+
+
+def read(folder, data, name="a.png", **options):
+    (folder / name).write_bytes(data)
+    catalog, stream = opened(folder, **options)
+    return read_image(stream.visits[0].domain, 0, INPUTS, "model"), catalog.notes
+
+
+def assert_shows(pixels, expected=GREY):
+    assert not isinstance(pixels, str), pixels
+    assert np.abs(np.int16(pixels) - expected.reshape(16, 16, -1)).max() <= 1
+
+
+DECLARED = {
+    "16 bits": png(SIXTEEN),
+    "int32": encoded(GREY.astype(np.int32), "TIFF"),
+    "float": encoded(GREY / np.float32(255), "TIFF"),
+    "white is zero": white_is_zero(65535 - SIXTEEN),
+    "8 bits, white is zero": white_is_zero(255 - GREY),
+    "largest value": encoded(TWELVE, "TIFF", tiffinfo={281: 4095}),
+    "sBIT": png(TWELVE, sBIT=b"\x0c"),
+    "sBIT, stretched": png(TWELVE << 4, sBIT=b"\x0c"),
+    "PGM": b"P5 16 16 1023\n" + np.rint(GREY * (1023 / 255)).astype(">u2").tobytes(),
+    "JPEG 2000": encoded(SIXTEEN, "JPEG2000"),
+    "DICOM": dicom(TWELVE),
+    "DICOM, frames": dicom(np.stack([TWELVE, TWELVE.T])),
+    "DICOM, packed": dicom(TWELVE, syntax=pydicom.uid.RLELossless),
+    "DICOM, inverted": dicom(4095 - TWELVE, photometric="MONOCHROME1"),
+    "DICOM, table": dicom(GREY + np.uint16(100), VOILUTSequence=lookup_table()),
+    "DICOM, window": dicom(
+        GREY * np.int16(2) - 90,
+        16,
+        RescaleSlope=2,
+        RescaleIntercept=-820,
+        WindowCenter=[-490, 0],
+        WindowWidth=[1021, 9],
+    ),
+}
+
+
+@pytest.mark.parametrize("white_level", [None, 4095])
+@pytest.mark.parametrize("kind", DECLARED)
+def test_what_a_file_declares_is_believed(tmp_path, kind, white_level):
+    pixels, notes = read(tmp_path, DECLARED[kind], "no_extension", white_level=white_level)
+    assert_shows(pixels)
+    assert not notes
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (png(TWELVE), GREY),
+        (png(TWELVE_COLOUR), COLOUR),
+        (encoded(TWELVE, "TIFF", compression="tiff_lzw"), GREY),
+        (encoded(TWELVE, "JPEG2000"), GREY),
+        (b"P5 16 16 65535\n" + TWELVE.astype(">u2").tobytes(), GREY),
+        (white_is_zero(4095 - TWELVE), GREY),
+        (dicom(TWELVE, 16), GREY),
+    ],
+    ids=["PNG", "colour", "TIFF", "JPEG 2000", "PGM", "white is zero", "DICOM"],
+)
+def test_12_bits_in_16_get_a_note_until_the_white_level_is_given(tmp_path, data, expected):
+    assert "data.white_level" in read(tmp_path, data)[1][0]
+    pixels, notes = read(tmp_path, data, white_level=4095)
+    assert_shows(pixels, expected)
+    assert not notes
+
+
+def test_colour_dicom_and_dicom_with_no_picture(tmp_path):
+    assert_shows(read(tmp_path, dicom(COLOUR, 8, "RGB"), "a.dcm")[0], COLOUR)
+    assert isinstance(read(tmp_path, dicom(TWELVE)[:-100], "a.dcm")[0], str)
+
+
+def test_values_with_no_scale_name_the_setting(tmp_path):
+    data = encoded(TWELVE.astype(np.float32), "TIFF")
+    assert "data.white_level" in read(tmp_path, data)[0]
+    assert_shows(read(tmp_path, data, white_level=4095)[0])
+
+
+def test_rule_9_an_images_scale_is_its_own(tmp_path):
+    alone = read(tmp_path, png(TWELVE))[0]
+    (tmp_path / "b.png").write_bytes(png(SIXTEEN))
+    np.testing.assert_array_equal(read(tmp_path, png(TWELVE))[0], alone)
+
+
+def test_arrays_and_images_in_memory():
+    assert_shows(preprocess(SIXTEEN, INPUTS))
+    assert_shows(preprocess(TWELVE_COLOUR, INPUTS, white_level=4095), COLOUR)
+    assert_shows(preprocess(Image.fromarray(TWELVE), INPUTS, white_level=4095))
+    assert preprocess(TWELVE, INPUTS, white_level=3000)[-4:].min() == 255
