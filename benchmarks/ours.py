@@ -41,7 +41,7 @@ def prepare(case: Case) -> Side:
         for _ in range(case.steps_a_turn):
             state, info = compiled(state, params, hypers, put_batch(images, real, mesh))
         jax.block_until_ready(state)
-        return int(np.asarray(info.kept).sum())
+        return int(np.asarray(info.kept)[0].sum())  # spare devices repeat the trial
 
     def device_peak_mb() -> float | None:
         stats = jax.local_devices()[0].memory_stats()

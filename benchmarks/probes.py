@@ -1,45 +1,40 @@
 """Small measurements that need JAX. Each runs in a process of its own, which then frees the accelerator."""
 
+import itertools
 import json
-import os
 import statistics
-import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 
-def probe(name: str, *arguments: Any, environment: dict[str, str] | None = None) -> Any:
-    command = [sys.executable, __file__, name, json.dumps(arguments)]
-    return json.loads(subprocess.check_output(command, env=os.environ | (environment or {})))
-
-
-def write_workload(folder: str, architecture: str, count: int) -> str:
+def write_workload(folder: str, architecture: str, size: int, model_args: dict[str, int], count: int) -> str:
     """Returns the backend's name."""
     import jax
     import numpy as np
     import workload
 
-    workload.write_model(Path(folder), architecture)
-    np.save(f"{folder}/images.npy", workload.images(count))
+    workload.write_model(Path(folder), architecture, size, model_args)
+    np.save(f"{folder}/images.npy", workload.images(count, size))
     return jax.default_backend()
 
 
-def logit_scales(folder: str, count: int) -> dict[str, float]:
+def logit_scales(folder: str) -> dict[str, float]:
+    import numpy as np
     import workload
 
-    return workload.logit_scales(Path(folder), workload.images(count))
+    return workload.logit_scales(Path(folder), np.load(f"{folder}/images.npy"))
 
 
-def matmul_rate(dtype: str) -> float:
+def matmul_rate(dtype: str, size: int) -> float:
     """GFLOP/s of all devices together, on large square matrices."""
     import jax
     import jax.numpy as jnp
 
     from dptta_jax.models.layers import precision_for
 
-    size = 2048 if jax.default_backend() == "cpu" else 8192
     multiply = jax.jit(lambda x: jnp.matmul(x, x, precision=precision_for(dtype)))
     inputs = [jax.device_put(jax.random.normal(jax.random.key(0), (size, size), dtype), d) for d in jax.local_devices()]
     times = []
@@ -50,14 +45,58 @@ def matmul_rate(dtype: str) -> float:
     return 2 * size**3 * len(inputs) / statistics.median(times[1:]) / 1e9
 
 
-def first_prediction(folder: str) -> float:
+def first_prediction(folder: str, batch_size: int) -> float:
     """The time of day at which an `Adapter` has answered its first image."""
     import numpy as np
 
     import dptta_jax
 
-    dptta_jax.Adapter(model=folder, learning_rate=0.01, clip_norm=1.0)(np.zeros((1, 224, 224, 3), np.uint8))
+    dptta_jax.Adapter(model=folder, learning_rate=0.01, clip_norm=1.0, batch_size=batch_size)(
+        np.zeros((1, 224, 224, 3), np.uint8)
+    )
     return time.time()
+
+
+def call_times(fields: dict[str, Any], size: int, batches: int) -> dict[str, list[float]]:
+    """An `Adapter`'s ms for each call, of one image and of a whole batch, over as many images each."""
+    import jax
+    import workload
+    from worker import Case
+
+    import dptta_jax
+
+    case, times = Case(**fields), {}
+    steps = {"learning_rate": 1e-4, "clip_norm": 1.0, "batch_size": case.batch_size}
+    adapter = dptta_jax.Adapter(case.folder, case.method, dtype=case.dtype, image_size=size, **steps)
+    images = workload.images(case.batch_size, size)
+    for name, calls in (("single", list(images[:, None])), ("whole", [images])):
+        for count in (1, batches):  # the first batch compiles
+            ends = [time.perf_counter()]
+            for call in calls * count:
+                adapter(call)
+                ends.append(time.perf_counter())
+            jax.block_until_ready(adapter.params)
+            ends[-1] = time.perf_counter()  # the last call pays for any work that it left running
+        times[name] = [1000 * (end - start) for start, end in itertools.pairwise(ends)]
+    return times
+
+
+def kernel_times(fields: dict[str, Any]) -> dict[str, tuple[float, float]]:
+    """For each kind of kernel in our step, its ms and its calls, a step and a device."""
+    import jax
+    import kernels
+    import ours
+    from worker import Case
+
+    case = Case(**fields)
+    side = ours.prepare(case)
+    side.turn()
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            side.turn()
+        totals = kernels.totals(jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb")))))
+    shares = case.steps_a_turn * jax.local_device_count()
+    return {name: (ms / shares, calls / shares) for name, (ms, calls) in totals.items()}
 
 
 def decoding_rate(model: str, images: str, workers: int) -> float:

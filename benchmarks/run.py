@@ -1,8 +1,9 @@
-"""Measures speed and memory, against timm with Opacus, and prints Markdown tables. It needs no network.
+"""Measures speed and memory, against two PyTorch peers, and prints Markdown tables. It needs no network.
 
 pip install '.[peer]'
 python benchmarks/run.py                                # every part
 python benchmarks/run.py private --dtype=bfloat16       # one part
+python benchmarks/run.py --tiny --no_peer               # only to see that every part runs
 """
 
 import argparse
@@ -10,8 +11,8 @@ import sys
 import tempfile
 
 import commands
+import processes
 import steps
-from probes import probe
 from worker import Case
 
 PARTS = {
@@ -20,37 +21,59 @@ PARTS = {
         steps.private,
         steps.filtered,
         steps.overhead,
+        steps.kernels,
+        steps.serving,
+        commands.files,
         commands.startup,
         commands.decoding,
         commands.memory,
         commands.sweeps,
     )
 }
+_VIT_B16 = "vit_base_patch16_224"
+_TINY_MODEL = {"embed_dim": 16, "depth": 1, "num_heads": 2}
 
 
-def main() -> None:
+def parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--methods", type=lambda text: text.split(","), default="tent,eata,sar,deyo,deyo_come")
-    parser.add_argument("--architecture", default="vit_base_patch16_224")
+    parser.add_argument("--architecture", default=_VIT_B16)
+    parser.add_argument("--image_size", type=int, help="default: 224, and 112 for the part serving")
     parser.add_argument("--batch_size", type=int, default=64)
+    parser.add_argument("--stream_batches", type=int, help="of the part files (default: 5 on a CPU, else 1,000)")
+    parser.add_argument("--tiny", action="store_true", help="a toy model and a few images: the figures mean nothing")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--repeats", type=int, help="timed turns (default: 3 of one step on a CPU, else 5 of 20 steps)")
-    parser.add_argument("--peer_python", default=sys.executable, help="if the peer has an environment of its own")
-    parser.add_argument("--peer_microbatch", type=int, help="default: the fastest that a short search finds")
+    parser.add_argument("--peer_python", default=sys.executable, help="if the peers have an environment of their own")
+    parser.add_argument("--peer_microbatch", type=int, help="Opacus's (default: the fastest in a short search)")
+    parser.add_argument("--compiled_microbatch", type=int, help="the compiled peer's (the same default)")
     parser.add_argument("--no_peer", action="store_true", help="time our side alone, as is always done on a TPU")
-    flags = parser.parse_args()
+    flags = parser.parse_args(words)
     if unknown := set(flags.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)}; choose from {', '.join(PARTS)}")
+    if flags.tiny:
+        vars(flags).update(image_size=32, batch_size=4, repeats=1, stream_batches=4)
+    flags.is_vit_b16 = flags.architecture == _VIT_B16 and flags.image_size in (None, 224)
+    return flags
+
+
+def main(words: list[str]) -> None:
+    flags = parse(words)
     with tempfile.TemporaryDirectory() as folder:
-        backend = probe("write_workload", folder, flags.architecture, flags.batch_size)
+        model = (flags.architecture, flags.image_size or 224, _TINY_MODEL if flags.tiny else {})
+        backend = processes.probe("write_workload", folder, *model, flags.batch_size)
+        on_cpu = backend == "cpu"
         # On a CPU a step takes most of a minute, against which the first one's lazy set-up is small.
-        flags.warm_ups, flags.search_batch = (0, 16) if backend == "cpu" else (1, flags.batch_size)
-        flags.repeats = flags.repeats or (3 if backend == "cpu" else 5)
-        base = Case(folder, "tent", "dp", flags.batch_size, flags.dtype, steps_a_turn=1 if backend == "cpu" else 20)
+        flags.warm_ups, flags.search_batch = (0, 16) if on_cpu else (1, flags.batch_size)
+        flags.repeats = flags.repeats or (3 if on_cpu else 5)
+        flags.stream_batches = flags.stream_batches or (5 if on_cpu else 1000)
+        flags.matmul_size = 64 if flags.tiny else 2048 if on_cpu else 8192
+        base = Case(folder, "tent", "dp", flags.batch_size, flags.dtype, steps_a_turn=1 if on_cpu else 20)
         flags.one_at_a_time = backend == "tpu"  # only one process can hold a TPU
         flags.no_peer |= backend == "tpu"
-        print(f"{flags.architecture}, batch {flags.batch_size}, {flags.dtype}, on {backend}. Times: median (range).")
+        name = "a toy model" if flags.tiny else f"{flags.architecture} at {model[1]} pixels"
+        print(f"{name}, batch {flags.batch_size}, {flags.dtype}, on {backend}. Times: median (range).")
         for name in flags.parts or PARTS:
             for number, row in enumerate(PARTS[name](flags, base)):
                 line = f"| {' | '.join(row)} |"
@@ -58,4 +81,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -5,7 +5,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,20 +36,24 @@ class Side(NamedTuple):
     compile_seconds: float = 0.0
 
 
+def answer(side: Side, case: Case, request: str) -> dict[str, Any]:
+    """`request` is `ready`, `turn`, or the path at which to save Δ."""
+    if request == "ready":
+        return {"compile_seconds": side.compile_seconds}
+    if request == "turn":
+        start = time.perf_counter()
+        kept = side.turn()
+        return {"ms": 1000 * (time.perf_counter() - start) / case.steps_a_turn, "kept": kept}
+    np.savez(request, **side.update())
+    return {"peak_mb": peak_memory_mb(), "device_peak_mb": side.device_peak_mb()}
+
+
 def serve(prepare: Callable[[Case], Side]) -> None:
-    """Answers each line of standard input: `turn`, or the path at which to save Δ."""
+    """Answers each line of standard input."""
     case = Case(**json.loads(sys.argv[1]))
     side = prepare(case)
-    print(json.dumps({"compile_seconds": side.compile_seconds}), flush=True)
     for line in sys.stdin:
-        if line.strip() == "turn":
-            start = time.perf_counter()
-            kept = side.turn()
-            ms = 1000 * (time.perf_counter() - start) / case.steps_a_turn
-            print(json.dumps({"ms": ms, "kept": kept}), flush=True)
-        else:
-            np.savez(line.strip(), **side.update())
-            print(json.dumps({"peak_mb": peak_memory_mb(), "device_peak_mb": side.device_peak_mb()}), flush=True)
+        print(json.dumps(answer(side, case, line.strip())), flush=True)
 
 
 def peak_memory_mb() -> float:

@@ -16,9 +16,10 @@ from dptta_jax.trees import named_leaves
 FILTER_LEVELS = {"eata": 0.4, "deyo": 0.5}  # of ln K
 
 
-def write_model(folder: Path, architecture: str) -> None:
-    preprocessing = {"input_size": [3, 224, 224], "crop_pct": 0.9, "mean": [0.5] * 3, "std": [0.5] * 3}
+def write_model(folder: Path, architecture: str, size: int, model_args: dict[str, int]) -> None:
+    preprocessing = {"input_size": [3, size, size], "crop_pct": 0.9, "mean": [0.5] * 3, "std": [0.5] * 3}
     config = {"architecture": architecture, "num_classes": 1000, "pretrained_cfg": preprocessing}
+    config["model_args"] = model_args | {"img_size": size}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     rng, tensors = np.random.default_rng(0), {}
@@ -28,10 +29,10 @@ def write_model(folder: Path, architecture: str) -> None:
     save_file(tensors, folder / "model.safetensors")
 
 
-def images(count: int) -> np.ndarray:
+def images(count: int, size: int) -> np.ndarray:
     """Coloured blocks, which a random model tells apart better than it does noise."""
     blocks = np.random.default_rng(1).integers(0, 256, (count, 2, 2, 3), np.uint8)
-    return blocks.repeat(112, axis=1).repeat(112, axis=2)
+    return blocks.repeat(size // 2, axis=1).repeat(size // 2, axis=2)
 
 
 def logit_scales(folder: Path, batch: np.ndarray) -> dict[str, float]:
