@@ -4,6 +4,7 @@ import time
 
 import jax
 import numpy as np
+from dptta_jax.running.task import batching_for
 from worker import CLIP_NORM, LEARNING_RATE, NOISE_MULTIPLIER, Case, Side, serve
 
 from dptta_jax.adapt.mesh import REPLICATED, mesh_for, place
@@ -12,7 +13,6 @@ from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.runner import Runner, put_batch
 from dptta_jax.adapt.state import Hyper
 from dptta_jax.cli.process import set_up_process
-from dptta_jax.experiment.task import batching_for
 from dptta_jax.methods.registry import METHODS
 from dptta_jax.models.loading import load_model
 from dptta_jax.privacy.keys import secret_key

@@ -8,23 +8,29 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from dptta_jax.errors import UserError
-from dptta_jax.methods.records import Method, Objective, Selection
+from dptta_jax.methods.given import Example
+from dptta_jax.methods.records import Method, Objective, Selection, Statistic
+from dptta_jax.output import Output
 from dptta_jax.privacy.accounting import epsilon_for, noise_multiplier_for
 from dptta_jax.privacy.clipping import ClippedSum, clipped_sum
+from dptta_jax.privacy.history import total_epsilon
 from dptta_jax.privacy.sampling import poisson_batches
 from dptta_jax.privacy.transforms import clip_and_noise, clip_per_example
 
 if TYPE_CHECKING:
-    from dptta_jax.experiment.config import default_config
+    from dptta_jax.config.files import default_config
     from dptta_jax.serving.adapter import Adapter
 
 __version__ = "0.1.0"
 __all__ = [
     "Adapter",
     "ClippedSum",
+    "Example",
     "Method",
     "Objective",
+    "Output",
     "Selection",
+    "Statistic",
     "UserError",
     "clip_and_noise",
     "clip_per_example",
@@ -33,8 +39,9 @@ __all__ = [
     "epsilon_for",
     "noise_multiplier_for",
     "poisson_batches",
+    "total_epsilon",
 ]
-_ON_FIRST_USE = {"Adapter": "dptta_jax.serving.adapter", "default_config": "dptta_jax.experiment.config"}
+_ON_FIRST_USE = {"Adapter": "dptta_jax.serving.adapter", "default_config": "dptta_jax.config.files"}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,10 +11,10 @@ from dptta_jax.auditing import verdict
 from dptta_jax.auditing.attack import attack, runs_needed
 from dptta_jax.auditing.canaries import image_game, worst_case_game
 from dptta_jax.cli import flags, process
+from dptta_jax.cli.summary import run_opening
 from dptta_jax.errors import UserError
-from dptta_jax.experiment.plan import plan_trials
-from dptta_jax.experiment.summary import run_opening
 from dptta_jax.models.hub import DEMO_MODEL
+from dptta_jax.running.plan import plan_trials
 
 
 def main(words: list[str]) -> None:
@@ -24,9 +24,9 @@ def main(words: list[str]) -> None:
     given, rest = parser.parse_known_args(words)
     if (given.runs is not None and given.runs < 100) or (given.image_runs and given.image_runs < 100):
         raise UserError("An audit needs 100 runs or more. Use --image_runs=0 to leave the real images out.")
-    [trial] = plan_trials([flags.single_settings(given.config, rest)], sweep=False)
+    [trial] = plan_trials([flags.single_config(given.config, rest)], sweep=False)
     process.say(run_opening(trial) + "\n")
-    recipe, on_demo = trial.recipe, trial.settings["model"] == DEMO_MODEL
+    recipe, on_demo = trial.recipe, trial.config.model == DEMO_MODEL
     findings = {"worst case": attack(worst_case_game(recipe), recipe, given.runs or runs_needed(recipe))}
     if image_runs := (4000 * on_demo if given.image_runs is None else given.image_runs):
         findings["real images"] = attack(image_game(trial), recipe, image_runs)

@@ -4,24 +4,24 @@ python -m dptta_jax.main --config=sar
 python -m dptta_jax.main --config=tent --config.data.source=/data/imagenet-c --config.epsilon=5 --workdir=runs/a
 """
 
-from dptta_jax.cli import flags, process
-from dptta_jax.experiment import hosts, summary
-from dptta_jax.experiment.job import run_job
-from dptta_jax.experiment.plan import plan_trials
-from dptta_jax.experiment.workdir import Workdir
+from dptta_jax.cli import flags, process, summary
+from dptta_jax.running import hosts
+from dptta_jax.running.job import run_job
+from dptta_jax.running.plan import plan_trials
+from dptta_jax.storage.workdir import Workdir
 
 
 def main(words: list[str]) -> None:
     parser = flags.config_parser("main", __doc__, "tent, eata, sar, deyo or deyo_come")
     flags.add_job_flags(parser)
     given, rest = parser.parse_known_args(words)
-    settings = flags.single_settings(given.config, rest)
+    config = flags.single_config(given.config, rest)
     process.join_hosts(given)
-    trials = plan_trials([settings], sweep=False)
+    trials = plan_trials([config], sweep=False)
     process.say(summary.run_opening(trials[0]))
     if given.dry_run:
         return
-    workdir = Workdir(given.workdir or hosts.from_leader(lambda: flags.new_workdir(settings["mode"])))
+    workdir = Workdir(given.workdir or hosts.from_leader(lambda: flags.new_workdir(config.mode)))
     process.say(f"Workdir  {workdir.location}")
     [results] = run_job(trials, workdir, process.say)
     process.say(summary.run_closing(results))

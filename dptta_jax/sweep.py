@@ -6,14 +6,14 @@
 --grid.FIELD=A,B sweeps a field, and --config.FIELD=A fixes one, whatever the config file's own grid says of it.
 """
 
-from dptta_jax.cli import flags, process
+from dptta_jax.cli import flags, process, summary
+from dptta_jax.config.files import read_config
+from dptta_jax.config.grid import expand
 from dptta_jax.errors import UserError
-from dptta_jax.experiment import hosts, summary
-from dptta_jax.experiment.config import read_config
-from dptta_jax.experiment.grid import expand
-from dptta_jax.experiment.job import run_job
-from dptta_jax.experiment.rate_search import RateSearch
-from dptta_jax.experiment.workdir import Workdir
+from dptta_jax.running import hosts
+from dptta_jax.running.job import run_job
+from dptta_jax.running.rate_search import RateSearch
+from dptta_jax.storage.workdir import Workdir
 
 
 def main(words: list[str]) -> None:
@@ -21,17 +21,17 @@ def main(words: list[str]) -> None:
     flags.add_job_flags(parser)
     parser.add_argument("--report", action="store_true", help="end by writing the tables and plots to report/")
     given, rest = parser.parse_known_args(words)
-    settings, grids = read_config(given.config)
+    config, grids = read_config(given.config)
     dotted = flags.dotted_flags(rest, ["config", "grid"])
-    if not (grids or dotted["grid"] or settings["tuning_rates"] or dotted["config"].get("tuning_rates")):
+    if not (grids or dotted["grid"] or config.tuning_rates or dotted["config"].get("tuning_rates")):
         raise UserError(f"{given.config} has no sweep. Add an axis such as --grid.epsilon=1,10, or set config.sweep.")
     axes = {name: [value] for name, value in dotted["config"].items()}
     axes |= {
         name: [part.strip() for part in value.split(",") if part.strip()] for name, value in dotted["grid"].items()
     }
-    all_settings = expand(settings, grids or [{}], axes)
+    configs = expand(config, grids or [{}], axes)
     process.join_hosts(given)
-    search = RateSearch(all_settings)
+    search = RateSearch(configs)
     process.say(summary.sweep_opening(search.planned, search.trials, list_trials=given.dry_run))
     if given.dry_run:
         return
@@ -42,7 +42,7 @@ def main(words: list[str]) -> None:
     if given.report and hosts.is_leader():
         from dptta_jax.reporting.page import write_report  # Matplotlib is slow to import
 
-        print(f"\n{write_report([workdir.location])}")
+        process.say(f"\n{write_report([workdir.location])}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Small models and data, and ways to run the product on them."""
 
 import csv
+import dataclasses
+import functools
 import json
 import socket
 import sys
@@ -14,16 +16,19 @@ from safetensors.numpy import load_file, save_file
 
 from dptta_jax import main, sweep
 from dptta_jax.adapt.mesh import mesh_for
-from dptta_jax.adapt.modes import build_step
-from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.runner import Runner, put_batch
-from dptta_jax.adapt.state import Batching, Hyper
-from dptta_jax.experiment.config import default_settings, updated
-from dptta_jax.experiment.plan import plan_trials
-from dptta_jax.methods.eata import Anchor
+from dptta_jax.adapt.state import Hyper
+from dptta_jax.build import build
+from dptta_jax.classifier import Classifier
+from dptta_jax.config.schema import Config
+from dptta_jax.methods.eata import Anchor, fisher_anchor
+from dptta_jax.methods.given import Anatomy
+from dptta_jax.methods.records import Objective
 from dptta_jax.methods.registry import METHODS
 from dptta_jax.models.loading import load_layout
 from dptta_jax.models.weights import parameter_shapes
+from dptta_jax.output import Output
+from dptta_jax.running.plan import plan_trials
 from dptta_jax.trees import named_leaves
 
 ROOT = Path(__file__).parent.parent
@@ -100,7 +105,7 @@ def run_sweep(workdir, fields, grid, *more):
 
 
 def plan(fields):
-    return plan_trials([updated(default_settings(), fields)], sweep=False)[0]
+    return plan_trials([Config().updated(fields)], sweep=False)[0]
 
 
 def results(workdir):
@@ -124,37 +129,65 @@ def assert_same_run(first, second, tolerance=0.0):
         assert one | {"entropy": ""} == other | {"entropy": ""}
 
 
-def toy_predict(params, images):
-    """A confident ten-class model with one norm. It compiles in a moment."""
+def toy_output(params, images):
+    """A confident ten-class model with a stem, one norm and a head. It compiles in a moment."""
     with jax.default_matmul_precision("highest"):  # a GPU's default is coarser than the tests' tolerances
-        hidden = images.reshape(len(images), -1) / 255 @ params["first"]
-        return 3 * (jax.nn.standardize(hidden) * params["norm"]["scale"] + params["norm"]["bias"]) @ params["last"]
+        hidden = jnp.einsum("bhwc,ochw->bo", images / 255, params["stem"])
+        features = jax.nn.standardize(hidden) * params["norm"]["scale"] + params["norm"]["bias"]
+        return Output(features @ params["head"]["weight"].T + params["head"]["bias"], features)
+
+
+def toy_predict(params, images):
+    return toy_output(params, images).logits
 
 
 def toy_params():
     rng = np.random.default_rng(0)
     first = rng.standard_normal((16 * 16 * 3, 6), np.float32)
-    norm = {"scale": jnp.ones(6), "bias": jnp.zeros(6)}
-    return {"first": jnp.asarray(first - first.mean(0)), "norm": norm, "last": jnp.asarray(rng.normal(0, 0.5, (6, 10)))}
+    stem = (first - first.mean(0)).reshape(16, 16, 3, 6).transpose(3, 2, 0, 1).copy()
+    head = {"weight": np.float32(3 * rng.normal(0, 0.5, (6, 10)).T.copy()), "bias": np.zeros(10, np.float32)}
+    return {"stem": stem, "norm": {"scale": np.ones(6, np.float32), "bias": np.zeros(6, np.float32)}, "head": head}
 
 
-TOY_PARAMS = toy_params()
-TOY = Network.of(toy_predict, TOY_PARAMS, ["norm.scale", "norm.bias"])
+TOY_PARAMS, TOY_NAMES = toy_params(), "norm.scale,norm.bias"
+TOY_ANATOMY = Anatomy({}, "stem", "head", (0.0,) * 3, (1.0,) * 3)
+TOY_CLASSIFIER = Classifier(toy_output, TOY_PARAMS, jax.ShapeDtypeStruct((16, 16, 3), np.uint8), 10, TOY_ANATOMY)
+TOY = TOY_CLASSIFIER.network(Objective(jnp.sum, tensors=TOY_NAMES))
+
+
+def toy_logits(theta, image):
+    return TOY.output(TOY_PARAMS, TOY.tensors(theta), image).logits
+
+
+def toy_with(predict):
+    return dataclasses.replace(TOY_CLASSIFIER, predict=predict)
 
 
 def toy_method(name, **settings):
-    if name == "eata":
-        anchor = Anchor(TOY.tensors(TOY.source), TOY.tensors(np.full_like(TOY.source, 1e-4)))
-        settings = {"anchor": anchor} | settings
-    return METHODS[name](10, **settings)
+    method = METHODS[name](10, **settings)
+    if method.objective.prepare is not fisher_anchor:
+        return method
+    anchor = Anchor(TOY.tensors(TOY.source), TOY.tensors(np.full_like(TOY.source, 1e-4)))
+    return dataclasses.replace(method, objective=dataclasses.replace(method.objective, prepare=lambda _: anchor))
+
+
+@functools.cache
+def shared_driver(name, mode, **options):
+    """Compiled once for all tests. Call `start` first."""
+    return Driver(toy_method(name), mode, **options)
 
 
 class Driver:
     """One trial of the product's compiled step."""
 
-    def __init__(self, method, mode, *, network=TOY, params=TOY_PARAMS, batch=8, microbatch=2, devices=2, **noise):
-        self.mesh, self.params = mesh_for([1], batch, jax.devices()[:devices]), params
-        self.runner = Runner(build_step(network, method, mode, Batching(batch, microbatch), **noise), self.mesh)
+    def __init__(
+        self, method, mode, *, classifier=TOY_CLASSIFIER, batch=8, microbatch=2, devices=2, public=None, **more
+    ):
+        self.mesh, self.params = mesh_for([1], batch, jax.devices()[:devices]), classifier.params
+        fields = {"mode": mode, "batch_size": batch, "microbatch": microbatch}
+        config = Config().updated(fields | {"adapts": None if classifier.model else TOY_NAMES} | more)
+        step, self.adaptation, _ = build(classifier, config, self.mesh, self.params, own=method, public=public)
+        self.runner = Runner(step, self.mesh)
         self.start()
 
     def start(self, rate=0.01, clip=1.0, sigma=0.0, key=0, **limits):

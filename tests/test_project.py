@@ -17,11 +17,17 @@ from tests.helpers import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 LAYERS = [
-    {"errors", "inputs", "output", "trees", "tables", "privacy"},
+    {"errors", "inputs", "output", "trees"},
+    {"screen", "tables", "privacy"},
     {"methods"},
     {"adapt", "data", "models"},
-    {"experiment"},
-    {"serving", "auditing", "reporting", "cli"},
+    {"classifier"},
+    {"config"},
+    {"build", "storage"},
+    {"running", "serving", "reporting"},
+    {"auditing"},
+    {"cli"},
+    {"main", "sweep", "audit", "report", "__init__"},
 ]
 
 
@@ -55,7 +61,7 @@ def stand_ins(tmp_path_factory):
     return {
         "/data/imagenet-c": root / "imagenet-c",
         "/data/labels.csv": root / "labels.csv",
-        "runs/tune/presets.csv": ROOT / "dptta_jax/experiment/demo_presets.csv",
+        "runs/tune/presets.csv": ROOT / "dptta_jax/config/demo_presets.csv",
         "examples/": f"{ROOT}/examples/",
     } | dict.fromkeys(("/data/scans", "/data/photos", "/data/train-sample"), photos)
 
@@ -99,11 +105,21 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]
 
 
+def imported(path):
+    """Dotted names, wherever in the file they are imported."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, path
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
 def test_imports_point_one_way():
-    for depth, layer in enumerate(LAYERS):
-        below = set().union(*LAYERS[:depth])
-        for package in layer:
-            for path in (ROOT / "dptta_jax" / package).rglob("*.py"):
-                text = path.read_text()
-                assert set(re.findall(r"from dptta_jax\.(\w+)", text)) <= below | {package}, path
-                assert package == "models" or "import flax" not in text, path
+    depths = {part: depth for depth, layer in enumerate(LAYERS) for part in layer} | {"__version__": 0}
+    for path in (ROOT / "dptta_jax").rglob("*.py"):
+        part = path.relative_to(ROOT / "dptta_jax").parts[0].removesuffix(".py")
+        for name in imported(path):
+            package, inner, *_ = f"{name}.".split(".")
+            assert package != "dptta_jax" or inner == part or depths[inner] < depths[part], (path, name)
+            assert package != "flax" or part == "models", path

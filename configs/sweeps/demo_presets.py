@@ -1,4 +1,4 @@
-"""The search, on the tuning images, whose winners are dptta_jax/experiment/demo_presets.csv.
+"""The search, on the tuning images, whose winners are dptta_jax/config/demo_presets.csv.
 
 python -m dptta_jax.sweep --config=configs/sweeps/demo_presets.py --workdir=runs/presets
 

@@ -1,21 +1,19 @@
 """One image's gradient, with the prediction from the same forward pass."""
 
-import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from dptta_jax.methods.records import Objective, Selection
+from dptta_jax.adapt.adaptation import Current
+from dptta_jax.methods.records import Selection
+from dptta_jax.output import Output
 from dptta_jax.trees import PyTree
-
-Forward = Callable[[jax.Array, jax.Array], jax.Array]  # (θ, image) -> logits
 
 
 class Gradient(NamedTuple):
     value: jax.Array
-    logits: jax.Array
+    output: Output
     kept: jax.Array
     loss: jax.Array  # NaN if the method rejects the image
     norm: jax.Array  # likewise
@@ -24,26 +22,28 @@ class Gradient(NamedTuple):
 class Seen(NamedTuple):
     """What the forward pass found."""
 
-    logits: jax.Array
+    output: Output
     probed: tuple[PyTree, ...]
     loss: jax.Array
 
 
-def image_gradient(
-    forward: Forward, objective: Objective, theta: jax.Array, image: jax.Array, key: jax.Array
-) -> tuple[jax.Array, Seen]:
+def image_gradient(current: Current, theta: jax.Array, image: jax.Array, key: jax.Array) -> tuple[jax.Array, Seen]:
+    objective = current.adaptation.objective
+
     def loss(theta: jax.Array) -> tuple[jax.Array, Seen]:
-        logits = forward(theta, image)
-        probed = _probe(forward, objective, theta, image, logits, key)
-        value = objective.loss(logits, *probed)
-        return value, Seen(logits, probed, value)
+        output = current.forward(theta, image)
+        probed = _probe(current, theta, image, output.logits, key)
+        if objective.example_loss:
+            value = objective.example_loss(current.example(theta, image, key, output))
+        else:
+            value = objective.loss(output.logits, *probed) if objective.loss else jnp.float32(0)
+        return value, Seen(output, probed, value)
 
     return jax.grad(loss, has_aux=True)(theta)
 
 
 def filtered_gradient(
-    forward: Forward,
-    objective: Objective,
+    current: Current,
     selection: Selection,
     memory: PyTree,
     theta: jax.Array,
@@ -52,14 +52,13 @@ def filtered_gradient(
     real: jax.Array,
 ) -> Gradient:
     """The gradient if the image passes the filters, else zero. Every image costs the same, so this suits `vmap`."""
-    value, (logits, probed, loss) = image_gradient(forward, objective, theta, image, key)
-    kept = real & selection.keep(memory, logits) & _passes(selection, probed)
-    return _finite_or_dropped(value, logits, kept, loss)
+    value, (output, probed, loss) = image_gradient(current, theta, image, key)
+    kept = real & selection.keep(memory, output.logits) & _passes(selection, probed)
+    return _finite_or_dropped(value, output, kept, loss)
 
 
 def lazy_filtered_gradient(
-    forward: Forward,
-    objective: Objective,
+    current: Current,
     selection: Selection,
     memory: PyTree,
     theta: jax.Array,
@@ -67,18 +66,24 @@ def lazy_filtered_gradient(
     key: jax.Array,
     real: jax.Array,
 ) -> Gradient:
-    """As `filtered_gradient`, but a rejected image costs no probe and no backward pass. Not for use under `vmap`."""
-    logits, backward = jax.vjp(lambda theta: forward(theta, image), theta)
+    """As `filtered_gradient`, but a rejected image costs no probe and no backward pass.
+
+    It is for a `loss` on the logits, and not for use under `vmap`.
+    """
+    loss_of = current.adaptation.objective.loss
+    assert loss_of is not None
+    logits, backward, features = jax.vjp(lambda theta: tuple(current.forward(theta, image)), theta, has_aux=True)
+    output = Output(logits, features)
 
     def rejected() -> Gradient:
-        return _finite_or_dropped(jnp.zeros_like(theta), logits, jnp.array(False), jnp.float32(0))
+        return _finite_or_dropped(jnp.zeros_like(theta), output, jnp.array(False), jnp.float32(0))
 
     def probed_gradient() -> Gradient:
-        probed = _probe(forward, objective, theta, image, logits, key)
+        probed = _probe(current, theta, image, logits, key)
 
         def accepted() -> Gradient:
-            loss, slope = jax.value_and_grad(objective.loss)(logits, *probed)
-            return _finite_or_dropped(backward(slope)[0], logits, jnp.array(True), loss)
+            loss, slope = jax.value_and_grad(loss_of)(logits, *probed)
+            return _finite_or_dropped(backward(slope)[0], output, jnp.array(True), loss)
 
         return jax.lax.cond(_passes(selection, probed), accepted, rejected) if probed else accepted()
 
@@ -92,19 +97,19 @@ def within_limits(grads: Gradient, max_norm: jax.Array, max_loss: jax.Array) -> 
 
 
 def _probe(
-    forward: Forward, objective: Objective, theta: jax.Array, image: jax.Array, logits: jax.Array, key: jax.Array
+    current: Current, theta: jax.Array, image: jax.Array, logits: jax.Array, key: jax.Array
 ) -> tuple[PyTree, ...]:
-    if objective.probe is None:
+    if (probe := current.adaptation.objective.probe) is None:
         return ()
     theta, logits = jax.lax.stop_gradient((theta, logits))
-    return (objective.probe(functools.partial(forward, theta), image, logits, key),)
+    return (probe(lambda view: current.forward(theta, view).logits, image, logits, key),)
 
 
 def _passes(selection: Selection, probed: tuple[PyTree, ...]) -> jax.Array | bool:
     return selection.keep_probed(*probed) if probed else True
 
 
-def _finite_or_dropped(value: jax.Array, logits: jax.Array, kept: jax.Array, loss: jax.Array) -> Gradient:
+def _finite_or_dropped(value: jax.Array, output: Output, kept: jax.Array, loss: jax.Array) -> Gradient:
     kept &= jnp.isfinite(value).all()
     measured = (jnp.where(kept, jnp.float32(number), jnp.nan) for number in (loss, jnp.linalg.norm(value)))
-    return Gradient(jnp.where(kept, value, 0), logits, kept, *measured)
+    return Gradient(jnp.where(kept, value, 0), output, kept, *measured)

@@ -1,27 +1,21 @@
-"""Joins a method and a mode into a step."""
+"""Joins an adaptation and a mode into a step."""
 
-from dptta_jax.adapt.network import Network
+from typing import Literal, get_args
+
+from dptta_jax.adapt.adaptation import Adaptation
 from dptta_jax.adapt.open_step import open_step, source_step
 from dptta_jax.adapt.private_step import private_step
 from dptta_jax.adapt.state import Batching, Step
-from dptta_jax.methods.records import Method
+from dptta_jax.methods.records import Selection
 
-MODES = ("dp", "clip", "batch_clip", "plain", "source")
+Mode = Literal["dp", "clip", "batch_clip", "plain", "source"]
+MODES = get_args(Mode)
 CLIPPING_MODES = ("dp", "clip", "batch_clip")
 
 
-def build_step(
-    network: Network,
-    method: Method,
-    mode: str,
-    batching: Batching,
-    noise: str = "independent",
-    steps: int | None = None,
+def step_for(
+    adaptation: Adaptation, selection: Selection, mode: Mode, batching: Batching, noise: str, steps: int | None
 ) -> Step:
     if mode == "dp":
-        return private_step(network, method.objective, batching, noise, steps)
-    if mode == "source":
-        return source_step(network, batching)
-    if mode not in MODES:
-        raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
-    return open_step(network, method, batching, mode)
+        return private_step(adaptation, batching, noise, steps)
+    return source_step(adaptation, batching) if mode == "source" else open_step(adaptation, selection, batching, mode)

@@ -6,35 +6,40 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
+from dptta_jax.methods.given import Anatomy
 from dptta_jax.output import Output
 from dptta_jax.trees import PyTree, map_named, named_leaves
+
+Predict = Callable[[PyTree, jax.Array], Output | jax.Array]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Network:
     """One flat θ means one norm, one draw of noise and one all-reduce a step, however many tensors adapt."""
 
-    predict: Callable[[PyTree, jax.Array], jax.Array]
-    shapes: dict[str, tuple[int, ...]]  # of the adapted tensors, in θ's order
+    predict: Predict
+    names: tuple[str, ...]  # of the adapted tensors, in θ's order
     source: np.ndarray  # θ before any adaptation
+    unravel: Callable[[jax.Array], list[jax.Array]]
+    anatomy: Anatomy  # without its tensors
 
     @classmethod
-    def of(cls, predict: Callable[[PyTree, jax.Array], jax.Array], params: PyTree, names: Sequence[str]) -> "Network":
+    def of(cls, predict: Predict, params: PyTree, names: Sequence[str], anatomy: Anatomy | None = None) -> "Network":
         leaves = named_leaves(params)
-        source = np.concatenate([np.asarray(leaves[name], np.float32).ravel() for name in names])
-        return cls(predict, {name: np.shape(leaves[name]) for name in names}, source)
+        # A list, since a dict would be sorted, and stored states have θ in the order of `names`.
+        source, unravel = ravel_pytree([np.asarray(leaves[name], np.float32) for name in names])
+        return cls(predict, tuple(names), np.asarray(source), unravel, anatomy or Anatomy())
 
-    def tensors(self, theta: PyTree) -> dict[str, PyTree]:
-        """θ as named tensors, in NumPy or JAX as it came."""
-        ends = np.cumsum([int(np.prod(shape)) for shape in self.shapes.values()])
-        parts: PyTree = np.split(theta, ends[:-1]) if isinstance(theta, np.ndarray) else jnp.split(theta, ends[:-1])
-        return {name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
+    def tensors(self, theta: PyTree) -> dict[str, jax.Array]:
+        return dict(zip(self.names, self.unravel(theta), strict=True))
 
-    def merged(self, params: PyTree, theta: PyTree) -> PyTree:
-        return map_named(self.tensors(theta).get, params)
+    def anatomy_of(self, params: PyTree, changed: dict[str, jax.Array]) -> Anatomy:
+        return dataclasses.replace(self.anatomy, tensors=named_leaves(params) | changed)
 
-    def logits(self, params: PyTree, theta: jax.Array, image: jax.Array) -> jax.Array:
+    def output(self, params: PyTree, changed: dict[str, jax.Array], image: jax.Array) -> Output:
         """The model only ever sees a batch of one, so it cannot mix images, whatever it is."""
-        answer = self.predict(self.merged(params, theta), image[None])
-        return (answer.logits if isinstance(answer, Output) else answer)[0].astype(jnp.float32)
+        answer = self.predict(map_named(changed.get, params), image[None])
+        both = answer if isinstance(answer, Output) else (answer, answer)
+        return Output(*(part[0].astype(jnp.float32) for part in both))

@@ -7,23 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from dptta_jax.adapt.adaptation import Adaptation, Current, moved_uphill
 from dptta_jax.adapt.gradients import Gradient, filtered_gradient, lazy_filtered_gradient, within_limits
 from dptta_jax.adapt.microbatch import map_in_slices
-from dptta_jax.adapt.network import Network
-from dptta_jax.adapt.state import (
-    DATA_AXIS,
-    Batch,
-    Batching,
-    Hyper,
-    Info,
-    Learner,
-    Step,
-    descend,
-    image_keys,
-    moved_uphill,
-    source_learner,
-)
-from dptta_jax.methods.records import KEEP_ALL, Method
+from dptta_jax.adapt.state import DATA_AXIS, Batch, Batching, Hyper, Info, Learner, Step, image_keys
+from dptta_jax.methods.records import KEEP_ALL, Selection
 from dptta_jax.privacy.clipping import ClippedSum, clip, clipped_sum
 from dptta_jax.privacy.devices import psum_once
 from dptta_jax.privacy.transforms import clip_per_example
@@ -35,39 +23,39 @@ class OpenState(NamedTuple):
     memory: PyTree
 
 
-def source_step(network: Network, batching: Batching) -> Step:
+def source_step(adaptation: Adaptation, batching: Batching) -> Step:
     def step(state: OpenState, params: PyTree, hyper: Hyper, batch: Batch) -> tuple[OpenState, Info]:
-        forward = functools.partial(network.logits, params, state.learner.theta)
+        forward = functools.partial(adaptation.network.output, params, {})
+        logits = map_in_slices(forward, (batch.images,), batching.microbatch).logits
         none, unknown = jnp.zeros_like(batch.real), jnp.full(len(batch.real), jnp.nan, jnp.float32)
-        return state, Info(map_in_slices(forward, (batch.images,), batching.microbatch), none, none, unknown, unknown)
+        return state, Info(logits, none, none, unknown, unknown)
 
-    return Step(lambda key: OpenState(source_learner(network), ()), step, lambda state: state)
+    return Step(lambda key: OpenState(adaptation.start(), ()), step, lambda state: state)
 
 
-def open_step(network: Network, method: Method, batching: Batching, mode: str) -> Step:
-    objective, selection = method.objective, method.selection
-    skips_rejected = batching.microbatch == 1 and selection is not KEEP_ALL
+def open_step(adaptation: Adaptation, selection: Selection, batching: Batching, mode: str) -> Step:
+    objective = adaptation.objective
+    skips_rejected = batching.microbatch == 1 and selection is not KEEP_ALL and objective.loss is not None
     gradient = lazy_filtered_gradient if skips_rejected else filtered_gradient
 
     def fresh(_: PyTree = None) -> OpenState:
-        return OpenState(source_learner(network), selection.init())
+        return OpenState(adaptation.start(), selection.init())
 
     def step(state: OpenState, params: PyTree, hyper: Hyper, batch: Batch) -> tuple[OpenState, Info]:
         learner, memory = state
-        keys = image_keys(hyper, learner, batch)
+        current, keys = Current(adaptation, params, learner), image_keys(hyper, learner, batch)
 
         def gradients(theta: jax.Array, eligible: jax.Array) -> Gradient:
-            forward = functools.partial(network.logits, params)
-            one = functools.partial(gradient, forward, objective, selection, memory, theta)
+            one = functools.partial(gradient, current, selection, memory, theta)
             found = map_in_slices(one, (batch.images, keys, eligible), batching.microbatch)
-            return within_limits(found, hyper.max_gradient_norm, hyper.max_loss)
+            return _weighed(within_limits(found, hyper.max_gradient_norm, hyper.max_loss), selection, memory)
 
         first = grads = gradients(learner.theta, batch.real)
         if objective.rho:
             uphill, _ = _kept_mean(first.value, first.kept)
             grads = gradients(moved_uphill(learner.theta, uphill, objective.rho), first.kept)
 
-        observed = jax.vmap(selection.observe)(grads.logits)
+        observed = jax.vmap(selection.observe)(grads.output.logits)
         if mode == "clip":
             observed, kept = _kept_mean(observed, grads.kept)
             scale = batching.batch_size / jnp.maximum(kept, 1)
@@ -78,12 +66,30 @@ def open_step(network: Network, method: Method, batching: Batching, mode: str) -
             clipped = (mode == "batch_clip") & (jnp.linalg.norm(delta) > hyper.clip_norm)
             delta = clip(delta, hyper.clip_norm) if mode == "batch_clip" else delta
 
-        learner = descend(network, objective, learner, delta, hyper.learning_rate)
+        means = _statistics(current, batch, keys, first, batching) if objective.statistics else []
+        learner = adaptation.advance(learner, hyper, delta, means, [jnp.float32(0)] * len(means))
         memory = optax.tree.where(kept > 0, selection.update(memory, observed), memory)
         state = optax.tree.where(selection.collapsed(memory), fresh(), OpenState(learner, memory))
-        return state, Info(first.logits, grads.kept, grads.kept & clipped, grads.loss, grads.norm)
+        return state, Info(first.output.logits, grads.kept, grads.kept & clipped, grads.loss, grads.norm)
 
     return Step(fresh, step, fresh)
+
+
+def _weighed(grads: Gradient, selection: Selection, memory: PyTree) -> Gradient:
+    if selection.weigh is None:
+        return grads
+    everywhere = jax.lax.all_gather((grads.output.logits, grads.kept), DATA_AXIS, tiled=True)
+    weights = selection.weigh(memory, *everywhere).reshape(-1, len(grads.kept))[jax.lax.axis_index(DATA_AXIS)]
+    weights = jnp.where(grads.kept, weights, 0)
+    return grads._replace(value=grads.value * weights[:, None], norm=grads.norm * weights)
+
+
+def _statistics(current: Current, batch: Batch, keys: jax.Array, seen: Gradient, batching: Batching) -> list[PyTree]:
+    """As `dp` has them, less the noise: over all the real images, clipped, and divided by B."""
+    measured = map_in_slices(current.measure, (batch.images, keys, seen.output), batching.microbatch)
+    pairs = zip(current.adaptation.objective.statistics, measured, strict=True)
+    totals = [clipped_sum(values, statistic.clip_norm, batch.real).total for statistic, values in pairs]
+    return optax.tree.scale(1 / batching.batch_size, psum_once(totals, DATA_AXIS))
 
 
 def _kept_mean(values: PyTree, kept: jax.Array) -> tuple[PyTree, jax.Array]:

@@ -7,26 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from dptta_jax.adapt.adaptation import Adaptation, Current, moved_uphill
 from dptta_jax.adapt.gradients import image_gradient
 from dptta_jax.adapt.microbatch import scan_microbatches
-from dptta_jax.adapt.network import Network
-from dptta_jax.adapt.state import (
-    DATA_AXIS,
-    MOMENTUM,
-    Batch,
-    Batching,
-    Hyper,
-    Info,
-    Learner,
-    Step,
-    descend,
-    image_keys,
-    moved_uphill,
-    source_learner,
-)
-from dptta_jax.methods.records import Objective
+from dptta_jax.adapt.release import Release
+from dptta_jax.adapt.state import DATA_AXIS, Batch, Batching, Halves, Hyper, Info, Learner, Step, image_keys
 from dptta_jax.privacy import keys
-from dptta_jax.privacy.clipping import ClippedSum, clipped_sum
+from dptta_jax.privacy.clipping import ClippedSum
 from dptta_jax.privacy.noise import NoiseState
 from dptta_jax.privacy.transforms import clip_and_noise
 from dptta_jax.trees import PyTree
@@ -37,38 +24,49 @@ class PrivateState(NamedTuple):
     noise: NoiseState
 
 
-def private_step(network: Network, objective: Objective, batching: Batching, noise: str, steps: int | None) -> Step:
+def private_step(adaptation: Adaptation, batching: Batching, noise: str, steps: int | None) -> Step:
     """`steps` is the length of the longest noise epoch, or None if it is not known."""
+    layout, rho = Release(adaptation), adaptation.objective.rho
+    strategy = adaptation.dynamics.strategy(noise, steps)
 
     def privatizer(clip_norm: PyTree, sigma: PyTree, key: PyTree = None) -> optax.GradientTransformationExtraArgs:
-        return clip_and_noise(clip_norm, sigma, key, noise, steps=steps, momentum=MOMENTUM)
+        return clip_and_noise(clip_norm, sigma, key, strategy, steps=steps)
 
     def init(key: jax.Array) -> PrivateState:
-        learner = source_learner(network)
-        return PrivateState(learner, privatizer(1.0, 1.0, key).init(learner.theta))
+        return PrivateState(adaptation.start(), privatizer(1.0, 1.0, key).init(jnp.zeros(layout.size, jnp.float32)))
 
     def reset(state: PrivateState) -> PrivateState:
         return init(keys.split(state.noise.key)[0])
 
-    def step(state: PrivateState, params: PyTree, hyper: Hyper, batch: Batch) -> tuple[PrivateState, Info]:
-        learner, forward = state.learner, functools.partial(network.logits, params)
+    def gather(learner: Learner, params: PyTree, hyper: Hyper, batch: Batch, first: PyTree) -> tuple[jax.Array, Info]:
+        current = Current(adaptation, params, learner)
         # The sharpness-aware direction is the last noised update: this batch's own gradient would mix its images.
-        at = moved_uphill(learner.theta, learner.last_update, objective.rho) if objective.rho else learner.theta
+        at = moved_uphill(learner.theta, learner.last_update, rho) if rho else learner.theta
 
-        def add_microbatch(summed: ClippedSum, inputs: tuple[Batch, jax.Array]) -> tuple[ClippedSum, Info]:
+        def add_microbatch(total: jax.Array, inputs: tuple[Batch, jax.Array]) -> tuple[jax.Array, Info]:
             (images, real), image_key = inputs
-            grads, seen = jax.vmap(functools.partial(image_gradient, forward, objective, at))(images, image_key)
-            logits = jax.vmap(functools.partial(forward, learner.theta))(images) if objective.rho else seen.logits
+            grads, seen = jax.vmap(functools.partial(image_gradient, current, at))(images, image_key)
+            output = jax.vmap(functools.partial(current.forward, learner.theta))(images) if rho else seen.output
+            measured = jax.vmap(current.measure)(images, image_key, output)
             loss, norm = (jnp.where(real, number, jnp.nan) for number in (seen.loss, jnp.linalg.norm(grads, axis=1)))
-            info = Info(logits, real, norm > hyper.clip_norm, loss, norm)
-            return summed + clipped_sum(grads, hyper.clip_norm, real), info
+            info = Info(output.logits, real, norm > hyper.clip_norm, loss, norm)
+            return total + layout.summed(grads, measured, real, hyper), info
 
-        inputs = (batch, image_keys(hyper, learner, batch))
-        local, info = scan_microbatches(add_microbatch, ClippedSum.zeros_like(at), inputs, batching.microbatch)
+        inputs, nothing = (batch, image_keys(hyper, learner, batch, first)), jnp.zeros(layout.size, jnp.float32)
+        local, info = scan_microbatches(add_microbatch, nothing, inputs, batching.microbatch)
+        return jax.lax.psum(local, DATA_AXIS), info
+
+    def release(state: PrivateState, hyper: Hyper, total: jax.Array) -> PrivateState:
         # The divisor is B, whatever padding the devices and microbatches needed.
-        summed = ClippedSum(jax.lax.psum(local.total, DATA_AXIS), jnp.float32(batching.batch_size), local.clip_norm)
-        delta, noise_state = privatizer(hyper.clip_norm, hyper.noise_multiplier).update(summed, state.noise)
-        learner = descend(network, objective, learner, delta, hyper.learning_rate)
-        return PrivateState(learner, noise_state), info
+        bound, slots = layout.bound(hyper), jnp.float32(batching.batch_size)
+        mean, noise_state = privatizer(bound, hyper.noise_multiplier).update(
+            ClippedSum(total, slots, bound), state.noise
+        )
+        delta, means, noises = layout.split(mean, hyper, hyper.noise_multiplier / slots)
+        return PrivateState(adaptation.advance(state.learner, hyper, delta, means, noises), noise_state)
 
-    return Step(init, step, reset)
+    def step(state: PrivateState, params: PyTree, hyper: Hyper, batch: Batch) -> tuple[PrivateState, Info]:
+        total, info = gather(state.learner, params, hyper, batch, 0)
+        return release(state, hyper, total), info
+
+    return Step(init, step, reset, Halves(gather, release, layout.size))

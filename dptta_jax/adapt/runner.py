@@ -1,7 +1,8 @@
-"""Compiles a step for a mesh. A single run, a sweep, the `Adapter` and the audit all go through this."""
+"""Compiles a step for a mesh, and for several trials at once."""
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,7 +11,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dptta_jax.adapt.mesh import BY_IMAGE, BY_TRIAL, REPLICATED, TRIAL_AXIS, fetch, place, round_up
 from dptta_jax.adapt.microbatch import map_in_slices
-from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.state import DATA_AXIS, Batch, Hyper, Info, Step
 from dptta_jax.trees import PyTree
 
@@ -43,16 +43,8 @@ class Runner:
             return jax.vmap(lambda state, flag: optax.tree.where(flag, step.reset(state), state))(states, which)
 
         by_trial = NamedSharding(mesh, BY_TRIAL)
-        sharded = jax.shard_map(
-            step_trials,
-            mesh=mesh,
-            in_specs=(BY_TRIAL, REPLICATED, BY_TRIAL, BY_IMAGE),
-            out_specs=(BY_TRIAL, PartitionSpec(TRIAL_AXIS, DATA_AXIS)),
-            check_vma=False,  # with the check on, jax.grad sums different images' gradients across devices
-        )
-        outputs = (by_trial, NamedSharding(mesh, PartitionSpec(TRIAL_AXIS, DATA_AXIS)))
-        options = compiler_options(mesh.devices.flat[0].platform)
-        self.step = jax.jit(sharded, donate_argnums=0, out_shardings=outputs, compiler_options=options)
+        inputs, outputs = (BY_TRIAL, REPLICATED, BY_TRIAL, BY_IMAGE), (BY_TRIAL, PartitionSpec(TRIAL_AXIS, DATA_AXIS))
+        self.step = compile_sharded(step_trials, mesh, inputs, outputs, donate_argnums=0)
         self.reset = jax.jit(reset_trials, donate_argnums=0, out_shardings=by_trial)
         self._init = jax.jit(jax.vmap(step.init), out_shardings=by_trial)
 
@@ -73,15 +65,23 @@ class Runner:
         return jax.tree.map(lambda x: x[: self.trials], fetch(per_trial))
 
 
-def compile_predict(network: Network, mesh: Mesh) -> Callable[[PyTree, jax.Array, jax.Array], jax.Array]:
-    """`predict(params, thetas, images)` for the first trial, with no step."""
+def compile_predict(logits_of: Callable[..., jax.Array], microbatch: int, mesh: Mesh) -> Callable[..., jax.Array]:
+    """`predict(given, images)` from `logits_of(given, image)`, with no step."""
 
-    def predict(params: PyTree, thetas: jax.Array, images: jax.Array) -> jax.Array:
-        return jax.vmap(functools.partial(network.logits, params, thetas[0]))(images)
+    def predict(given: PyTree, images: jax.Array) -> jax.Array:
+        return map_in_slices(functools.partial(logits_of, given), (images,), microbatch)
 
-    specs = (REPLICATED, BY_TRIAL, BY_IMAGE)
-    sharded = jax.shard_map(predict, mesh=mesh, in_specs=specs, out_specs=BY_IMAGE, check_vma=False)
-    return jax.jit(sharded, compiler_options=compiler_options(mesh.devices.flat[0].platform))
+    return compile_sharded(predict, mesh, (REPLICATED, BY_IMAGE), BY_IMAGE)
+
+
+def compile_sharded(
+    function: Callable[..., PyTree], mesh: Mesh, inputs: PyTree, outputs: PyTree, **options: Any
+) -> Any:
+    # With the check on, jax.grad sums different images' gradients across devices.
+    sharded = jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+    shardings = jax.tree.map(functools.partial(NamedSharding, mesh), outputs)
+    flags = compiler_options(mesh.devices.flat[0].platform)
+    return jax.jit(sharded, out_shardings=shardings, compiler_options=flags, **options)
 
 
 def put_batch(images: np.ndarray, real: np.ndarray, mesh: Mesh) -> Batch:

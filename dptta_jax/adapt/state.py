@@ -1,4 +1,4 @@
-"""What goes into a step and comes out of it, and the SGD update that all modes share."""
+"""What goes into a step, and what comes out of it."""
 
 import dataclasses
 import math
@@ -7,16 +7,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from dptta_jax.adapt.network import Network
-from dptta_jax.methods.records import Objective
 from dptta_jax.trees import PyTree
 
-MOMENTUM = 0.9
 DATA_AXIS = "data"
-
-_momentum = optax.trace(MOMENTUM)
 
 
 class Hyper(NamedTuple):
@@ -39,9 +33,11 @@ class Learner(NamedTuple):
     """The state that every mode has. In `dp` all of it is a function of noised values, and so may be released."""
 
     theta: jax.Array
-    momentum: optax.TraceState
+    optimizer: PyTree
     last_update: jax.Array  # Δ, without the penalty
     steps: jax.Array
+    released: tuple[PyTree, ...]  # the state of each statistic
+    teacher: jax.Array | None  # the moving average of θ, if the objective has one
 
 
 class Info(NamedTuple):
@@ -54,6 +50,17 @@ class Info(NamedTuple):
     gradient_norm: jax.Array  # likewise
 
 
+class Halves(NamedTuple):
+    """A step in two parts, for images that arrive a few at a time. The sum between them is as sensitive as they are.
+
+    `gather(learner, params, hyper, batch, first_slot) -> (sum, info)`; `release(state, hyper, sum) -> state`.
+    """
+
+    gather: Callable[[Learner, PyTree, Hyper, Batch, PyTree], tuple[jax.Array, Info]]
+    release: Callable[[PyTree, Hyper, jax.Array], PyTree]
+    size: int  # of the sum
+
+
 class Step(NamedTuple):
     """A pure pair. `step` runs on one device's share of a batch, under `DATA_AXIS`.
 
@@ -64,6 +71,7 @@ class Step(NamedTuple):
     init: Callable[[jax.Array], PyTree]
     step: Callable[[PyTree, PyTree, Hyper, Batch], tuple[PyTree, Info]]
     reset: Callable[[PyTree], PyTree]
+    halves: Halves | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,25 +80,8 @@ class Batching:
     microbatch: int  # how many images a device works on at once
 
 
-def source_learner(network: Network) -> Learner:
-    theta = jnp.asarray(network.source)
-    return Learner(theta, _momentum.init(theta), jnp.zeros_like(theta), jnp.int32(0))
-
-
-def descend(network: Network, objective: Objective, learner: Learner, delta: jax.Array, rate: jax.Array) -> Learner:
-    total = delta
-    if (penalty := objective.penalty) is not None:
-        total += jax.grad(lambda theta: penalty(network.tensors(theta)))(learner.theta)
-    direction, momentum = _momentum.update(total, learner.momentum)
-    return Learner(learner.theta - rate * direction, momentum, delta, learner.steps + 1)
-
-
-def moved_uphill(theta: jax.Array, direction: jax.Array, rho: float) -> jax.Array:
-    return theta + rho * direction / (jnp.linalg.norm(direction) + 1e-12)
-
-
-def image_keys(hyper: Hyper, learner: Learner, batch: Batch) -> jax.Array:
+def image_keys(hyper: Hyper, learner: Learner, batch: Batch, first_slot: PyTree = 0) -> jax.Array:
     """A key for each of this device's images, which depends on its place in the batch and not on the devices."""
-    slots = len(batch.real) * jax.lax.axis_index(DATA_AXIS) + jnp.arange(len(batch.real))
+    slots = first_slot + len(batch.real) * jax.lax.axis_index(DATA_AXIS) + jnp.arange(len(batch.real))
     key = jax.random.fold_in(jax.random.key(hyper.seed), learner.steps)
     return jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, slots)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dptta_jax.auditing.game import Game, player
-from dptta_jax.experiment.recipe import Recipe
+from dptta_jax.config.recipe import Recipe
 
 SIGNIFICANCE = 0.01
 
@@ -19,7 +19,7 @@ class Finding(NamedTuple):
 
 def runs_needed(recipe: Recipe) -> int:
     """Enough for the GDP estimate's confidence interval to cost about a tenth of μ."""
-    sigma = recipe.settings["noise_multiplier"] or 0
+    sigma = recipe.config.noise_multiplier or 0
     return int(np.clip(round((40 * sigma) ** 2, -3), 20_000, 200_000))
 
 
@@ -34,7 +34,7 @@ def attack(game: Game, recipe: Recipe, runs: int) -> Finding:
     first, second = (play(canary, recipe.hyper) for canary in game.canaries)
     weights, threshold = _linear_test(first[:practice], second[:practice])
     held_in, held_out = ((seen[practice:] * weights).sum(1) - threshold for seen in (first, second))
-    delta, guesses = recipe.settings["delta"], (1.0 * (held_in > 0), 1.0 * (held_out > 0))
+    delta, guesses = recipe.config.delta, (1.0 * (held_in > 0), 1.0 * (held_out > 0))
     bound = CanaryScoreAuditor(held_in, held_out).epsilon_clopper_pearson(SIGNIFICANCE, delta)
     # The auditor's GDP estimate takes the absolute value of μ at every threshold, so it finds a large ε in the tails
     # of scores that hold no signal. So it gets the one threshold learnt above, and only if that beats chance.

@@ -2,54 +2,65 @@
 
 import dataclasses
 import itertools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dptta_jax.adapt.network import Network
 from dptta_jax.auditing.game import BATCH_SIZE, Game, player
-from dptta_jax.data.loader import load_batches
-from dptta_jax.experiment.plan import Trial
-from dptta_jax.experiment.recipe import Recipe
-from dptta_jax.experiment.task import build_method
-from dptta_jax.methods.eata import Anchor
-from dptta_jax.methods.records import Method
+from dptta_jax.build import batches_of
+from dptta_jax.classifier import Classifier
+from dptta_jax.config.method import method_for
+from dptta_jax.config.recipe import Recipe
+from dptta_jax.methods.given import Anatomy, Example
+from dptta_jax.methods.records import Method, Statistic
+from dptta_jax.output import Output
+from dptta_jax.running.trial import Trial
 from dptta_jax.trees import PyTree
 
 _CLASSES = 10
 _MARGIN = 4.5  # confident enough for every method's filter, and not so confident that SAR calls it a collapse
 _CANDIDATES = 128
+_GREY = 127.5
+_PATTERN = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (8, 8, 3))
 
 
 def worst_case_game(recipe: Recipe) -> Game:
-    """A made-up model whose two canaries have opposite gradients far above C, and whose other images have none."""
-    pattern = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (8, 8, 1))
-    strength = 1e4 * (recipe.settings["clip_norm"] or 1.0)
+    """A made-up model whose two canaries have opposite gradients and statistics, far above their clip norms."""
+    strength = 1e4 * (recipe.config.clip_norm or 1.0)
 
-    def predict(params: PyTree, images: jax.Array) -> jax.Array:
-        match = (images * pattern).mean((1, 2, 3))  # ±1 for a canary; less once DeYO has destroyed its shape
+    def predict(params: PyTree, images: jax.Array) -> Output:
+        match = jax.vmap(_match)(images)
         lever = params["first"].sum() - params["second"].sum()
         # Zero in value, and steep. It is on another class than the margin, since COME ignores the logits' length.
         slope = strength * match * (lever - jax.lax.stop_gradient(lever))
-        return jnp.zeros((len(images), _CLASSES)).at[:, 0].set(_MARGIN * match**8).at[:, 1].set(slope)
+        logits = jnp.zeros((len(images), _CLASSES)).at[:, 0].set(_MARGIN * match**8).at[:, 1].set(slope)
+        return Output(logits, jnp.stack([match, jnp.ones_like(match)], axis=1))
 
-    params = {"first": jnp.zeros(2), "second": jnp.zeros(2)}
-    network = Network.of(predict, params, list(params))
-    background = np.zeros((6, BATCH_SIZE, *pattern.shape), np.float32)
-    return Game(network, params, _method(recipe, network, _CLASSES), np.stack([pattern, -pattern]), background, 4)
+    # The stem and the head are there for a statistic to fold into. The model does not read them.
+    params: PyTree = {"first": jnp.zeros(2), "second": jnp.zeros(2), "stem": jnp.ones((2, 3, 4, 4))}
+    params["head"] = {"weight": jnp.ones((_CLASSES, 2)), "bias": jnp.zeros(_CLASSES)}
+    image, anatomy = (
+        jax.ShapeDtypeStruct(_PATTERN.shape, np.float32),
+        Anatomy({}, "stem", "head", (0.5,) * 3, (0.5,) * 3),
+    )
+    background = np.full((6, BATCH_SIZE, *_PATTERN.shape), _GREY, np.float32)
+    canaries = _GREY * (1 + np.stack([_PATTERN, -_PATTERN]))
+    method = _at_its_worst(method_for(recipe.config, _CLASSES))
+    return Game(Classifier(predict, params, image, _CLASSES, anatomy), method, canaries, background, 4)
 
 
 def image_game(trial: Trial) -> Game:
     """Of the stream's first images, the two whose noise-free updates are furthest apart."""
-    task, recipe = trial.task, trial.recipe
-    batches = load_batches(trial.stream, task.model.layout.inputs, trial.settings["data.preprocess"])
-    readable = (image for images, real in batches for image in images[real])
+    classifier, recipe, data = trial.classifier, trial.recipe, trial.config.data
+    readable = (image for images, real in batches_of(trial.stream, trial.model, data)() for image in images[real])
     images = np.stack(list(itertools.islice(readable, _CANDIDATES)))
     background = np.resize(images, (2, BATCH_SIZE, *images.shape[1:]))
-    network = task.network(build_method(recipe, task.num_classes))
-    method = _method(recipe, network, task.num_classes)
-    scouting = Game(network, task.model.params, method, images, background[:1], 1)
+    public = batches_of(trial.public, trial.model, data) if trial.public else None
+    scouting = Game(
+        classifier, method_for(trial.config, classifier.num_classes), images, background[:1], 1, None, public
+    )
     play = player(scouting, recipe, runs=1)
     updates = np.concatenate([play(image, recipe.hyper._replace(noise_multiplier=0)) for image in images])
     distances = np.array([np.linalg.norm(updates - update, axis=1) for update in updates])
@@ -58,7 +69,26 @@ def image_game(trial: Trial) -> Game:
     return dataclasses.replace(scouting, canaries=images[[first, second]], background=background, epoch=2, view=view)
 
 
-def _method(recipe: Recipe, network: Network, num_classes: int) -> Method:
-    """EATA's penalty is public, so an attacker can subtract it. A Fisher of zero stands for that."""
-    source = network.tensors(network.source)
-    return build_method(recipe, num_classes, Anchor(source, jax.tree.map(np.zeros_like, source)))
+def _match(image: jax.Array) -> jax.Array:
+    """±1 for a canary, and 0 for the background; less than 1 once an augmentation has damaged it."""
+    return ((image / _GREY - 1) * _PATTERN).mean()
+
+
+def _at_its_worst(method: Method) -> Method:
+    """Each statistic measures the canary's sign. A penalty is public, so an attacker can subtract it."""
+
+    def steep(statistic: Statistic) -> Statistic:
+        def measure(example: Example) -> PyTree:
+            value = 1e4 * statistic.clip_norm * _match(example.image)
+            return jax.tree.map(lambda leaf: jnp.full(jnp.shape(leaf), value), statistic.measure(example))
+
+        return dataclasses.replace(statistic, measure=measure)
+
+    objective = method.objective
+    statistics: dict[str, Any] = {
+        "statistic": objective.statistic and steep(objective.statistic),
+        "parts": tuple(map(steep, objective.parts)),
+    }
+    return dataclasses.replace(
+        method, objective=dataclasses.replace(objective, penalty=None, tensors="first,second", **statistics)
+    )

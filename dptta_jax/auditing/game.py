@@ -1,18 +1,20 @@
-"""The distinguishing game: two short streams differ in one image, and the attacker sees θ after every step."""
+"""The distinguishing game: two short streams differ in one image, and the attacker sees all that is released."""
 
 import dataclasses
 from collections.abc import Callable
 
+import jax
 import numpy as np
 
+from dptta_jax.adapt.adaptation import Prepared
 from dptta_jax.adapt.mesh import REPLICATED, mesh_for, place
-from dptta_jax.adapt.modes import build_step
-from dptta_jax.adapt.network import Network
+from dptta_jax.adapt.preparing import Batches
 from dptta_jax.adapt.runner import Runner, put_batch
-from dptta_jax.adapt.state import Batching, Hyper
-from dptta_jax.experiment.recipe import Recipe
+from dptta_jax.adapt.state import Hyper
+from dptta_jax.build import build
+from dptta_jax.classifier import Classifier
+from dptta_jax.config.recipe import Recipe
 from dptta_jax.methods.records import Method
-from dptta_jax.trees import PyTree
 
 BATCH_SIZE = 4  # the guarantee does not depend on it, and a small one buys more runs
 _RUNS_AT_ONCE = 1000
@@ -26,16 +28,16 @@ class Game:
         canaries: the two images that may fill the first slot of the first batch.
         background: all other images, [steps, BATCH_SIZE, ...]. The attacker knows them.
         epoch: the steps after which the state is reset, as between the domains of an episodic run.
-        view: [adapted values, few] directions along which the attacker looks at θ; None for all of it.
+        view: [values, few] directions along which the attacker looks at θ and the statistics; None for all.
     """
 
-    network: Network
-    params: PyTree
+    classifier: Classifier
     method: Method
     canaries: np.ndarray
     background: np.ndarray
     epoch: int
     view: np.ndarray | None = None
+    public: Batches | Prepared | None = None
 
 
 def player(game: Game, recipe: Recipe, runs: int) -> Callable[[np.ndarray, Hyper], np.ndarray]:
@@ -43,10 +45,14 @@ def player(game: Game, recipe: Recipe, runs: int) -> Callable[[np.ndarray, Hyper
 
     It gives what the attacker sees: [runs, steps × directions].
     """
-    settings, trials = recipe.settings, min(runs, _RUNS_AT_ONCE)
-    batching, mesh = Batching(BATCH_SIZE, BATCH_SIZE), mesh_for([trials], BATCH_SIZE)
-    step = build_step(game.network, game.method, settings["mode"], batching, settings["noise"], game.epoch)
-    runner, params = Runner(step, mesh, trials, lambda info, _: info.kept), place(game.params, mesh, REPLICATED)
+    trials = min(runs, _RUNS_AT_ONCE)
+    mesh, config = mesh_for([trials], BATCH_SIZE), recipe.config
+    config = config.updated(
+        {"batch_size": BATCH_SIZE, "microbatch": BATCH_SIZE, "adapts": game.method.objective.tensors}
+    )
+    params = place(game.classifier.params, mesh, REPLICATED)
+    step = build(game.classifier, config, mesh, params, own=game.method, public=game.public, steps=game.epoch).step
+    runner = Runner(step, mesh, trials, lambda info, _: info.kept)
 
     def play_some(stream: np.ndarray, hypers: Hyper) -> np.ndarray:
         state, seen = runner.init(np.array([recipe.noise_key() for _ in range(trials)])), []
@@ -54,7 +60,8 @@ def player(game: Game, recipe: Recipe, runs: int) -> Callable[[np.ndarray, Hyper
             if number and number % game.epoch == 0:
                 state = runner.reset(state, runner.put(np.ones(trials, bool)))
             state, _ = runner.step(state, params, hypers, put_batch(images, np.ones(BATCH_SIZE, bool), mesh))
-            moved = runner.get(state.learner.theta).astype(np.float64) - game.network.source
+            leaves = jax.tree.leaves(runner.get((state.learner.theta, state.learner.released)))
+            moved = np.concatenate([leaf.reshape(trials, -1) for leaf in leaves], axis=1, dtype=np.float64)
             seen.append(moved if game.view is None else moved @ game.view)
         return np.concatenate(seen, axis=1)
 

@@ -1,14 +1,14 @@
 """What an audit's findings say of the claim."""
 
 from dptta_jax.auditing.attack import SIGNIFICANCE, Finding
-from dptta_jax.experiment.recipe import Recipe
-from dptta_jax.experiment.summary import aligned
+from dptta_jax.config.recipe import Recipe
 from dptta_jax.privacy.accounting import epsilon_for
+from dptta_jax.screen import aligned
 
 
 def claimed_epsilon(recipe: Recipe) -> float | None:
     """For one appearance, since that is what the games play."""
-    return epsilon_for(recipe.settings["noise_multiplier"], recipe.settings["delta"]) if recipe.privacy else None
+    return epsilon_for(recipe.config.noise_multiplier, recipe.config.delta) if recipe.privacy else None
 
 
 def is_violation(finding: Finding, claim: float | None) -> bool:

@@ -7,9 +7,10 @@ import uuid
 from collections.abc import Sequence
 from typing import NoReturn
 
+from dptta_jax.config.files import read_config
+from dptta_jax.config.options import rule_of
+from dptta_jax.config.schema import Config
 from dptta_jax.errors import UserError, suggestion
-from dptta_jax.experiment.config import Settings, read_config, updated
-from dptta_jax.experiment.fields import FIELDS
 
 
 class Parser(argparse.ArgumentParser):
@@ -45,7 +46,7 @@ def dotted_flags(words: Sequence[str], groups: Sequence[str]) -> dict[str, dict[
         flag, equals, value = rest.pop(0).partition("=")
         group, _, name = flag.removeprefix("--").partition(".")
         if not flag.startswith("--") or group not in groups or not name:
-            known = [f"--config.{field}" for field in FIELDS]
+            known = [f"--config.{field}" for field in Config.options()]
             near = [option for option in known if option.endswith("." + flag.lstrip("-"))]
             mend = f"Did you mean {near[0]}=...?" if near else suggestion(flag, known)
             raise UserError(f"Unknown argument {flag}. {mend if mend.startswith('Did') else 'See --help.'}")
@@ -53,14 +54,14 @@ def dotted_flags(words: Sequence[str], groups: Sequence[str]) -> dict[str, dict[
     return found
 
 
-def single_settings(config: str, words: Sequence[str]) -> Settings:
-    settings, sweep = read_config(config)
+def single_config(name: str, words: Sequence[str]) -> Config:
+    config, sweep = read_config(name)
     if sweep is not None:
-        raise UserError(f"{config} is a sweep. Run it with python -m dptta_jax.sweep.")
-    settings = updated(settings, dotted_flags(words, ["config"])["config"])
-    if settings["tuning_rates"]:
+        raise UserError(f"{name} is a sweep. Run it with python -m dptta_jax.sweep.")
+    config = config.updated(dotted_flags(words, ["config"])["config"])
+    if config.tuning_rates:
         raise UserError("tuning_rates takes several runs. Give the same flags to python -m dptta_jax.sweep.")
-    return settings
+    return config
 
 
 def new_workdir(label: str) -> str:
@@ -69,8 +70,8 @@ def new_workdir(label: str) -> str:
 
 def _fields_help() -> str:
     lines = ["config fields, set as --config.FIELD=VALUE:"]
-    for name, field in FIELDS.items():
+    for name, field in Config.options().items():
         default = "" if field.default is None else f" (default: {field.default})"
-        lines.append(f"  {name}: {field.rule.wording}{default}")
-        lines.append(textwrap.fill(field.help, 110, initial_indent=" " * 6, subsequent_indent=" " * 6))
+        lines.append(f"  {name}: {rule_of(field).wording}{default}")
+        lines.append(textwrap.fill(field.description or "", 110, initial_indent=" " * 6, subsequent_indent=" " * 6))
     return "\n".join(lines)

@@ -13,9 +13,9 @@ import jax
 from PIL import Image
 
 from dptta_jax.data.loader import core_count
-from dptta_jax.errors import UserError, first_line
-from dptta_jax.experiment import hosts
-from dptta_jax.experiment.stopping import Stopped
+from dptta_jax.errors import SourceLost, UserError, first_line, printable
+from dptta_jax.running import hosts
+from dptta_jax.running.stopping import Stopped
 
 _A_DAY = 86_400
 
@@ -59,7 +59,7 @@ def join_hosts(flags: argparse.Namespace) -> None:
 
 def say(text: str) -> None:
     if hosts.is_leader():
-        print(text, flush=True)
+        print(printable(text), flush=True)
 
 
 def run_command(main: Callable[[list[str]], None]) -> NoReturn:
@@ -77,6 +77,8 @@ def run_command(main: Callable[[list[str]], None]) -> NoReturn:
         _fail("Interrupted.", 130)
     except BrokenPipeError:  # the reader of our output has gone, as `head` does
         os._exit(141)
+    except SourceLost as error:
+        _fail(f"Error: {error}", 1)
     except OSError as error:
         _fail(f"Error: {first_line(error)}. Free some space or mend the path, then run the same command again.", 1)
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
@@ -87,5 +89,5 @@ def run_command(main: Callable[[list[str]], None]) -> NoReturn:
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
     sys.exit(code)

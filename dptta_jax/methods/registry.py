@@ -11,14 +11,17 @@ from typing import Any
 
 from dptta_jax.errors import UserError, first_line, suggestion
 from dptta_jax.methods.deyo import deyo, deyo_come
-from dptta_jax.methods.eata import eata
+from dptta_jax.methods.eata import eata, with_fisher_anchor
+from dptta_jax.methods.neo import neo
 from dptta_jax.methods.records import Method
+from dptta_jax.methods.roid import roid
 from dptta_jax.methods.sar import sar
+from dptta_jax.methods.spa import spa
 from dptta_jax.methods.tent import tent
 
 Factory = Callable[..., Method]  # factory(num_classes, **settings)
 
-METHODS: dict[str, Factory] = {"tent": tent, "eata": eata, "sar": sar, "deyo": deyo, "deyo_come": deyo_come}
+METHODS: dict[str, Factory] = {method.__name__: method for method in (tent, eata, sar, deyo, deyo_come, spa, roid, neo)}
 
 
 @functools.cache
@@ -37,15 +40,35 @@ def find_method(name: str) -> Factory:
     return names[function]
 
 
-def default_settings(factory: Factory) -> dict[str, Any]:
-    """A method's own settings, read from its signature. A method with an `anchor` takes `fisher_data` to make it."""
-    settings = {}
-    for parameter in list(inspect.signature(factory).parameters.values())[1:]:
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            # A default that results cannot record is left unset, and so to the function.
-            default = parameter.default if isinstance(parameter.default, int | float | str) else None
-            settings["fisher_data" if parameter.name == "anchor" else parameter.name] = default
-    return settings
+def own_settings(name: str) -> dict[str, Any]:
+    """A method's own settings and their defaults, read from its signature."""
+    # A default that results cannot record is left unset, and so to the function.
+    return {
+        key: parameter.default if isinstance(parameter.default, int | float | str) else None
+        for key, parameter in list(inspect.signature(find_method(name)).parameters.items())[1:]
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) and key != "anchor"
+    }
+
+
+@functools.lru_cache(maxsize=256)
+def make_method(name: str, num_classes: int, **settings: Any) -> Method:
+    factory = functools.partial(find_method(name), num_classes, **settings)
+    try:
+        method = with_fisher_anchor(factory) if "anchor" in inspect.signature(factory.func).parameters else factory()
+    except UserError:
+        raise
+    except Exception as error:  # it may be the user's own code
+        raise UserError(f"Cannot call {name}(num_classes, **settings): {first_line(error)}.") from error
+    if not isinstance(method, Method):
+        raise UserError(f"{name} returns a {type(method).__name__}. It must return Method(Objective(loss)).")
+    return method
+
+
+def name_of(method: Method) -> str:
+    """What is recorded for a `Method` that was given as an object. It is never a built-in method's name."""
+    name = method.name or getattr(method.objective.loss or method.objective.example_loss, "__name__", "")
+    name = "custom" if name in ("", "<lambda>") else name
+    return f"custom_{name}" if name in METHODS else name
 
 
 @functools.cache

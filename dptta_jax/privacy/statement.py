@@ -13,9 +13,26 @@ NOT_COVERED = [
     "accuracy, losses, gradient norms, clip counts and timing",
     "file names, labels, order and count: adding, removing or renaming a file",
     "hyperparameters chosen on the private data, and other runs on the same images",
-    "EATA's Fisher data and the source model's training data",
-    "attacks on JAX's 64-bit keys or on floating-point Gaussian noise",
+    "public_data, such as EATA's Fisher data, and the source model's training data",
+    "float32 rounding, whose size docs/guarantee.md gives",
 ]
+TUNED_ON_THE_STREAM = (
+    "The step size was chosen on these same images, or on other versions of them. ε does not cover that choice: "
+    "tune on public images, with tuning_data."
+)
+SHORT_TAILS = (
+    "Release 0.1.0 drew some of the noise, and its tails ended at 5.4 standard deviations. For those steps δ may be "
+    "far larger than stated: up to about 4e-4 at ε = 10, and 2e-2 at ε = 20."
+)
+
+
+def with_caveat(statement: dict[str, Any] | None, caveat: str) -> dict[str, Any] | None:
+    return statement and statement | {"caveats": list(dict.fromkeys([*statement.get("caveats", ()), caveat]))}
+
+
+def upgraded(statement: dict[str, Any] | None) -> dict[str, Any] | None:
+    """A stored statement as it should be read today. Only release 0.1.0's have no `caveats`."""
+    return with_caveat(statement, SHORT_TAILS) if statement and "caveats" not in statement else statement
 
 
 def privacy_statement(
@@ -42,4 +59,5 @@ def privacy_statement(
         "mu_per_photo": 2 * photo_cost / noise_multiplier if photo_cost else None,
         "covers": list(COVERS),
         "not_covered": list(NOT_COVERED),
+        "caveats": [],
     }

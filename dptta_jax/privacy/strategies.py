@@ -60,13 +60,16 @@ class Strategy:
             squared = float(minsep_sensitivity_squared(self.column(steps), min_gap, appearances))
         return math.sqrt(squared) / self.column_norm(steps)
 
-    def piled_up_noise(self, steps: int, momentum: float = 0.0) -> float:
+    def piled_up_noise(self, steps: int, momentum: float = 0.0, pull: float = 0.0) -> float:
         """The RMS, over an epoch, of the noise in the parameters of SGD, in units of σ·C·η / (B·(1 − momentum))."""
         from scipy.signal import lfilter
 
-        response = (1 - momentum ** np.arange(1, steps + 1)).astype(np.float64)  # of θ, to one step's update
+        direction = (1 - momentum) * momentum ** np.arange(steps, dtype=np.float64)
+        response = lfilter([1 - pull], [1, pull - 1], direction)  # of θ, to one step's update
         if self.decays:
-            response = lfilter([1.0], self.column(steps), response)
+            # M is a ratio of two short polynomials, so its inverse is a recursion, and long runs cost little.
+            below = np.poly(self._as_run(np.float64)[0])
+            response = lfilter(below, np.convolve(below, self.column(len(below)))[: len(below)], response)
         return self.column_norm(steps) * math.sqrt(np.cumsum(response**2).mean())
 
 

@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from dptta_jax.config.schema import LIMITS
 from dptta_jax.errors import UserError
-from dptta_jax.experiment import manifest
-from dptta_jax.experiment.recipe import LIMITS
-from dptta_jax.experiment.results import Results, is_finished, read_results
-from dptta_jax.experiment.workdir import Workdir
 from dptta_jax.reporting.protocol import protocol_of, variant_of
+from dptta_jax.storage import manifest
+from dptta_jax.storage.results import Results, is_finished, read_results
+from dptta_jax.storage.workdir import Workdir
 
 
 class Arm(NamedTuple):

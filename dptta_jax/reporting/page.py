@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dptta_jax.errors import printable
-from dptta_jax.experiment.results import Results
-from dptta_jax.experiment.summary import composition
-from dptta_jax.experiment.workdir import Workdir
 from dptta_jax.reporting import formats, plots, remarks, responses, score_tables, stream_plot
 from dptta_jax.reporting.collect import Comparison, comparisons, read_workdirs
+from dptta_jax.storage.results import Results, composition
+from dptta_jax.storage.workdir import Workdir
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">

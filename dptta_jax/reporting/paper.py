@@ -2,8 +2,8 @@
 
 import math
 
+from dptta_jax.config.options import flattened
 from dptta_jax.data.catalog import CORRUPTIONS
-from dptta_jax.experiment.config import flattened
 from dptta_jax.models.hub import PAPER_MODEL
 from dptta_jax.reporting.collect import Arm, Comparison
 

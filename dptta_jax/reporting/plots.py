@@ -7,10 +7,10 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from dptta_jax.experiment.results import Results
 from dptta_jax.reporting import canvas
 from dptta_jax.reporting.collect import Arm, Comparison
 from dptta_jax.reporting.scores import Score, can_compare_times, gain, score, step_time
+from dptta_jax.storage.results import Results
 
 Arms = dict[Arm, list[Results]]
 

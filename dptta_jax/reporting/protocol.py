@@ -7,9 +7,9 @@ can set runs apart, but never lets unlike runs be averaged.
 import functools
 from typing import Any
 
-import dptta_jax
-from dptta_jax.experiment.config import flattened
-from dptta_jax.experiment.results import Results
+from dptta_jax.config.options import flattened
+from dptta_jax.config.schema import Config, renamed
+from dptta_jax.storage.results import Results
 
 _PROTOCOL = ("setting", "batch_size", "dtype", "image_size")
 # The hashes and the list of domains say what these came to.
@@ -19,14 +19,14 @@ _HASHED = (
 )  # fmt: skip
 _NAME_THE_ARM = ("mode", "noise", "epsilon", "noise_multiplier")
 _NO_VARIANT = (
-    "seed", "noise_seed", "presets", "tuning_rates", "diagnostics", "export_model", "microbatch", "trials_per_wave",
-    "checkpoint_seconds",
+    "seed", "noise_seed", "presets", "tuning_rates", "tuning_data", "diagnostics", "export_model", "microbatch",
+    "trials_per_wave", "checkpoint_seconds",
 )  # fmt: skip
 
 
 def fields_of(run: Results) -> dict[str, Any]:
     """The config by dotted name. A field that is newer than the run is at its default."""
-    return _defaults() | flattened(run["config"])
+    return _defaults() | renamed(flattened(run["config"]))
 
 
 def protocol_of(run: Results) -> list[Any]:
@@ -66,4 +66,4 @@ def _is_protocol(name: str) -> bool:
 
 @functools.cache
 def _defaults() -> dict[str, Any]:
-    return flattened(dptta_jax.default_config().to_dict())
+    return Config().flat()

@@ -7,11 +7,11 @@ from collections.abc import Callable
 import matplotlib
 from matplotlib.axes import Axes
 
-from dptta_jax.experiment.recipe import LIMITS
-from dptta_jax.experiment.results import Results
+from dptta_jax.config.schema import LIMITS
 from dptta_jax.reporting import canvas
 from dptta_jax.reporting.collect import Arm, Comparison
 from dptta_jax.reporting.scores import Score, mean_curve, recorded, score
+from dptta_jax.storage.results import Results
 
 Curves = dict[Arm, dict[float | None, list[Results]]]  # an arm's runs, by the setting's value
 _SHARES = {"clip_norm": "clipped"} | dict.fromkeys(LIMITS, "kept")

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from dptta_jax.experiment.results import Results
 from dptta_jax.reporting import paper
 from dptta_jax.reporting.collect import Arm, Comparison
 from dptta_jax.reporting.scores import Score, can_compare_times, gain, recorded, score, step_time
+from dptta_jax.storage.results import Results
 
 _MODES = ("source", "plain", "batch_clip", "clip", "dp")
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dptta_jax.experiment.results import Results
 from dptta_jax.reporting.collect import Comparison
+from dptta_jax.storage.results import Results
 
 
 class Score(NamedTuple):

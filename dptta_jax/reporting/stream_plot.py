@@ -6,11 +6,11 @@ import math
 import numpy as np
 from matplotlib.axes import Axes
 
-from dptta_jax.experiment.results import Results
 from dptta_jax.reporting import canvas
 from dptta_jax.reporting.collect import Comparison
 from dptta_jax.reporting.plots import Arms, by_method
 from dptta_jax.reporting.scores import mean_curve
+from dptta_jax.storage.results import Results
 
 
 def stream_plot(comparison: Comparison) -> bytes | None:

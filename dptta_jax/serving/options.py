@@ -1,38 +1,64 @@
-"""From an `Adapter`'s keyword arguments to checked settings."""
+"""From an `Adapter`'s keyword arguments to its recipe."""
 
+import dataclasses
+import glob
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dptta_jax.errors import UserError, suggestion
-from dptta_jax.experiment.config import Settings, default_settings, updated
-from dptta_jax.methods import registry
+from dptta_jax.config.recipe import Recipe, make_recipe
+from dptta_jax.config.schema import Config
+from dptta_jax.errors import UserError, listed, suggestion
+from dptta_jax.methods.records import Method
+from dptta_jax.methods.registry import name_of, own_settings
 from dptta_jax.models.hub import DEMO_MODEL
+
+Adapts = Callable[[str], bool] | str | Sequence[str]
 
 _SHARED = (
     "mode", "epsilon", "delta", "noise_multiplier", "noise", "noise_seed", "max_appearances", "learning_rate",
-    "clip_norm", "presets", "batch_size", "seed", "dtype", "image_size", "microbatch",
+    "clip_norm", "pull", "presets", "public_data", "batch_size", "seed", "dtype", "image_size", "microbatch",
 )  # fmt: skip
+_OF_DATA = ("preprocess", "classes")
 
 
-def adapter_settings(model: Any, method_name: str, options: dict[str, Any]) -> Settings:
+def adapter_config(model: Any, method: str | Method, options: dict[str, Any]) -> Config:
     """`model` is None for a user's own `predict`."""
-    own = registry.default_settings(registry.find_method(method_name))
-    fields = {name: name for name in _SHARED} | {name: f"data.{name}" for name in ("preprocess", "classes")}
-    fields |= {name: f"method.{name}" for name in own}
+    if not isinstance(method, str | Method):
+        raise UserError("method must be a name such as 'tent', or Method(Objective(loss)).")
+    name, own = (method, own_settings(method)) if isinstance(method, str) else (name_of(method), {})
+    fields = {name: name for name in _SHARED} | {name: f"data.{name}" for name in _OF_DATA}
+    fields |= {name: f"method.{name}" for name in (*own, "fisher_data")}
     if unknown := [name for name in options if name not in fields]:
         raise UserError(f"An Adapter with this method has no option {unknown[0]}. {suggestion(unknown[0], fields)}")
-    fixed = {"model": model, "method.name": method_name, "data.source": "demo" if model == DEMO_MODEL else "calls"}
-    settings = updated(default_settings(), {fields[name]: value for name, value in options.items()} | fixed)
+    fixed = {"model": model, "method.name": name, "data.source": "demo" if model == DEMO_MODEL else "calls"}
+    config = Config().updated({fields[name]: value for name, value in options.items()} | fixed)
     if model is None:
-        _check_own_model(settings, options)
+        _check_own_model(config, options)
     elif model != DEMO_MODEL and Path(model).expanduser().is_dir():
-        settings["model"] = str(Path(model).expanduser().absolute())  # so that it restores from any folder
-    return settings
+        return config.updated({"model": Path(model).expanduser().absolute()})  # so that it restores from any folder
+    return config
 
 
-def _check_own_model(settings: Settings, options: dict[str, Any]) -> None:
-    if unused := [name for name in ("dtype", "image_size", "preprocess", "classes") if name in options]:
+def with_adapts(config: Config, adapts: Adapts | None, names: Sequence[str]) -> Config:
+    """A function is asked about each of `names`, and recorded as the list of those that it accepts."""
+    if callable(adapts):
+        if not (accepted := [name for name in names if adapts(name)]):
+            raise UserError(f"adapts accepts none of the parameters. It is given their names: {listed(names)}.")
+        adapts = [glob.escape(name).replace(",", "?") for name in accepted]
+    return config.updated({"adapts": adapts})
+
+
+def adapter_recipe(config: Config, num_classes: int, own: Method | None) -> Recipe:
+    recipe = make_recipe(config, num_classes, own=own)
+    # In every mode, `ids=` reads the first, and a user's own `predict` needs the second.
+    kept = config.model_dump(include={"max_appearances", "adapts"})
+    return dataclasses.replace(recipe, config=recipe.config.updated(kept))
+
+
+def _check_own_model(config: Config, options: dict[str, Any]) -> None:
+    if unused := [name for name in ("dtype", "image_size", *_OF_DATA) if name in options]:
         raise UserError(f"{unused[0]} applies to model=. With your own predict, do that inside it.")
-    needed = {"source": [], "plain": ["learning_rate"]}.get(settings["mode"], ["learning_rate", "clip_norm"])
-    if not settings["presets"] and any(settings[name] is None for name in needed):
+    needed = {"source": [], "plain": ["learning_rate"]}.get(config.mode, ["learning_rate", "clip_norm"])
+    if not config.presets and any(getattr(config, name) is None for name in needed):
         raise UserError(f"There are no presets for your own model. Give {' and '.join(needed)}.")

@@ -1,80 +1,112 @@
 """An `Adapter`'s model, method and state on the devices, once the shape of its images is known."""
 
-from collections.abc import Iterator
+import math
 from typing import Any
 
 import jax
 import numpy as np
 
-from dptta_jax.adapt.fisher import fisher_anchor
+from dptta_jax import build
+from dptta_jax.adapt import health
+from dptta_jax.adapt.adaptation import Prepared
 from dptta_jax.adapt.mesh import REPLICATED, mesh_for, place
-from dptta_jax.adapt.modes import build_step
-from dptta_jax.adapt.online import Online
+from dptta_jax.adapt.preparing import Batches, in_batches
 from dptta_jax.adapt.private_step import PrivateState
-from dptta_jax.data.loader import load_batches
+from dptta_jax.adapt.rehearsal import rehearsed
+from dptta_jax.classifier import Classifier
+from dptta_jax.config.method import method_for
+from dptta_jax.config.recipe import Recipe
+from dptta_jax.config.schema import Config
 from dptta_jax.errors import UserError
-from dptta_jax.experiment.recipe import Recipe
-from dptta_jax.experiment.task import FISHER_IMAGES, batching_for, build_method, check_loss, fisher_stream
-from dptta_jax.methods.eata import Anchor
 from dptta_jax.methods.records import Method
-from dptta_jax.serving.subjects import Checkpoint, OwnModel
-from dptta_jax.trees import PyTree, map_named, named_leaves
+from dptta_jax.serving.desk import Books, Desk
+from dptta_jax.serving.ledger import Ledger
+from dptta_jax.serving.online import Online, Position
+from dptta_jax.serving.saved import Saved, filled, with_named_fisher
+from dptta_jax.trees import PyTree, named_leaves
+
+_MOST_STEPS_PILED = 1_000_000
 
 
 class Session:
     def __init__(
         self,
-        subject: Checkpoint | OwnModel,
+        classifier: Classifier,
         recipe: Recipe,
-        method: Method | None,
-        example: jax.ShapeDtypeStruct,
-        public_images: Any = None,
-        saved: dict[str, np.ndarray] | None = None,
-        epoch: int = 0,
+        own: Method | None,
+        public_images: np.ndarray | None,
+        ledger: Ledger,
+        saved: Saved | None,
+        epoch: int,
     ) -> None:
-        """`saved` is an earlier session's `arrays()`. The noise always starts afresh."""
-        settings, self.example, self.num_classes = recipe.settings, example, subject.num_classes(example)
-        method = method or build_method(recipe, self.num_classes)
-        check_loss(method, self.num_classes)
-        self.network, self._fisher = subject.network(method), (saved or {}).get("fisher")
-        batching = batching_for(settings, example.shape)
-        mesh = mesh_for([1], batching.batch_size, jax.local_devices()[: batching.batch_size])
-        params = place(subject.params, mesh, REPLICATED)
-        if settings["method.fisher_data"]:
-            if self._fisher is None:
-                batches = _public_batches(subject, recipe, public_images)
-                fisher = fisher_anchor(self.network, params, batches, batching, mesh).fisher
-                self._fisher = np.concatenate([np.ravel(tensor) for tensor in fisher.values()])
-            anchor = Anchor(*map(self.network.tensors, (self.network.source, self._fisher)))
-            method = build_method(recipe, self.num_classes, anchor)
-        step = build_step(self.network, method, settings["mode"], batching, settings["noise"])
-        self.online = Online(self.network, step, batching, mesh, params, recipe.hyper, recipe.noise_key(epoch))
+        """The noise always starts afresh, also from `saved`."""
+        config, self.classifier, self._recipe = recipe.config, classifier, recipe
+        mesh = mesh_for([1], config.batch_size, jax.local_devices()[: config.batch_size])
+        params = place(classifier.params, mesh, REPLICATED)
+        if saved is None:
+            build.check(classifier, config, own)
+        public = _prepared(classifier, config, own, saved) if saved else _public(classifier, config, public_images)
+        online = Online(
+            build.build(classifier, config, mesh, params, own=own, public=public), mesh, params, recipe.hyper
+        )
+        books, self._noise_before, self._steps_before = Books(online.start(recipe.noise_key(epoch))), 0.0, 0
         if saved:
-            state = map_named(lambda name, _: saved[name], self._lasting_state())
-            self.online.state = self.online.state._replace(**self.online.runner.put(state))
+            state = books.at.state._replace(**online.put(filled(_lasting(books.at), saved.arrays)))
+            counts = saved.about["counts"]
+            books = Books(books.at._replace(state=state, steps=counts["steps"]), counts["images"], counts["repeats"])
+            self._noise_before, self._steps_before = saved.about["piled_up_noise"], int(state.learner.steps)
 
-    def adapted(self) -> dict[str, np.ndarray]:
-        return self.network.tensors(self.online.runner.get(self.online.state.learner.theta)[0])
+        def rekeyed(at: Position) -> Position:
+            if not isinstance(at.state, PrivateState) or config.noise_seed is not None:
+                return at
+            # The buffers stay: they are of steps that were taken, and correlated noise goes on cancelling them.
+            noise = at.state.noise._replace(key=online.put(recipe.noise_key()))
+            return at._replace(state=at.state._replace(noise=noise))
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        state = named_leaves(self.online.runner.get(self._lasting_state()))
-        return state if self._fisher is None else state | {"fisher": self._fisher}
+        self.online, self.desk = online, Desk(online, books, ledger, config.max_appearances, rekeyed)
 
-    def _lasting_state(self) -> dict[str, PyTree]:
-        state = self.online.state
-        return {"learner": state.learner} if isinstance(state, PrivateState) else state._asdict()
+    def reset(self) -> None:
+        self.desk.change(lambda books: books._replace(at=self.online.reset(books.at), sample=()))
+        self._noise_before, self._steps_before = 0.0, 0
+
+    def arrays(self, books: Books) -> dict[str, np.ndarray]:
+        """All that may be saved."""
+        return named_leaves(jax.device_get(_lasting(books.at) | {"prepared": self.online.adaptation.prepared}))
+
+    def health(self, books: Books) -> dict[str, Any]:
+        finite = all(np.isfinite(tensor).all() for tensor in self.online.tensors(books.at).values())
+        predicted, by_source, confidence = np.reshape(books.sample, (-1, 3)).T
+        sample = health.Sample(predicted.astype(int), by_source.astype(int), confidence)
+        return health.assess(sample, self.piled_up_noise(books), finite)
+
+    def piled_up_noise(self, books: Books) -> float:
+        """That of earlier noise epochs is independent of this one's, and fades with the pull."""
+        config, objective = self._recipe.config, self.online.adaptation.objective
+        steps = min(max(0, int(books.at.state.learner.steps) - self._steps_before), _MOST_STEPS_PILED)
+        own = health.piled_up_noise(objective, self._recipe.hyper, config.batch_size, config.noise, steps, None)
+        return math.hypot(own, self._noise_before * (1 - objective.pull) ** steps)
 
 
-def _public_batches(
-    subject: Checkpoint | OwnModel, recipe: Recipe, images: Any
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _lasting(at: Position) -> dict[str, PyTree]:
+    return {"learner": at.state.learner} if isinstance(at.state, PrivateState) else at.state._asdict()
+
+
+def _public(classifier: Classifier, config: Config, images: np.ndarray | None) -> Batches | None:
+    if not config.public_data:
+        return None
     if images is not None:
-        prepared, size = subject.prepare(images)[:FISHER_IMAGES], recipe.settings["batch_size"]
-        for start in range(0, len(prepared), size):
-            slots = np.arange(start, start + size)
-            yield prepared[np.minimum(slots, len(prepared) - 1)], slots < len(prepared)
-    elif isinstance(subject, Checkpoint):
-        model = subject.task.model
-        yield from load_batches(fisher_stream(recipe.settings, model), model.layout.inputs, subject.preprocessing)
-    else:
-        raise UserError("With your own predict, give fisher_data as an array of public images, not as a name.")
+        return in_batches(images[: build.PUBLIC_IMAGES], config.batch_size)
+    if classifier.model is None:
+        raise UserError("With your own predict, give public_data (or fisher_data) as an array of images, not a name.")
+    stream = build.public_stream(config.public_data, classifier.model, config.batch_size, config.data)
+    return build.batches_of(stream, classifier.model, config.data)
+
+
+def _prepared(classifier: Classifier, config: Config, own: Method | None, saved: Saved) -> Prepared | None:
+    """As it was saved, so that the public images are not needed again."""
+    objective = method_for(config, classifier.num_classes, own).objective
+    if config.mode == "source" or not objective.reads_public_data:
+        return None
+    network = classifier.network(objective)
+    like = rehearsed(network, objective, classifier.params, classifier.image).prepared
+    return filled({"prepared": like}, with_named_fisher(saved.arrays, network))["prepared"]

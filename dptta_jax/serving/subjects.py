@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -10,34 +10,47 @@ import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
-from dptta_jax.adapt.network import Network
+from dptta_jax.adapt.network import Predict
+from dptta_jax.classifier import Classifier, class_index
+from dptta_jax.config.schema import Config
 from dptta_jax.data.preprocess import preprocess
-from dptta_jax.errors import UserError, first_line, listed
-from dptta_jax.experiment.task import Task
-from dptta_jax.methods.records import Method
+from dptta_jax.errors import UserError, first_line
+from dptta_jax.models.loading import load_model
+from dptta_jax.models.model import Model
+from dptta_jax.output import Output
 from dptta_jax.trees import PyTree, named_leaves
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    task: Task
+    model: Model
+    classes: tuple[int, ...] | None
     preprocessing: str
+
+    @classmethod
+    def of(cls, config: Config) -> "Checkpoint":
+        assert config.model is not None
+        model, mask = load_model(config.model, config.dtype, config.image_size), config.data.classes
+        return cls(
+            model, None if mask is None or mask == "all" else class_index(model).subset(mask), config.data.preprocess
+        )
 
     @property
     def params(self) -> PyTree:
-        return self.task.model.params
+        return self.model.params
+
+    @property
+    def adaptable(self) -> list[str]:
+        return self.model.trainable
 
     def sha256(self) -> str:
-        return self.task.model.sha256 + self.task.model.config_sha256
+        return self.model.sha256 + self.model.config_sha256
 
-    def network(self, method: Method) -> Network:
-        return self.task.network(method)
-
-    def num_classes(self, example: jax.ShapeDtypeStruct) -> int:
-        return self.task.num_classes
+    def classifier(self, image: jax.ShapeDtypeStruct | None = None) -> Classifier:
+        return Classifier.of(self.model, self.classes)
 
     def prepare(self, images: Any) -> np.ndarray:
-        inputs = self.task.model.layout.inputs
+        inputs = self.model.layout.inputs
         if isinstance(images, np.ndarray | jax.Array) and images.ndim < 4:
             is_grey_batch = images.ndim == 3 and inputs.shape[2] == 1 and images.shape[2] > 4
             images = images if is_grey_batch else [images]
@@ -54,21 +67,16 @@ class Checkpoint:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class OwnModel:
-    predict: Callable[[PyTree, jax.Array], jax.Array]
+    predict: Predict
     params: PyTree = dataclasses.field(repr=False)
-    names: list[str]  # of the adapted leaves
 
-    @classmethod
-    def of(cls, predict: Callable[..., jax.Array], params: PyTree, adapts: Callable[[str], bool]) -> "OwnModel":
-        leaves = named_leaves(params)
-        names = [name for name in leaves if adapts(name)]
-        if not names:
-            raise UserError(f"adapts accepts none of the parameters. It is given their names: {listed(leaves)}.")
-        if len(leaves) < len(jax.tree.leaves(params)):
+    def __post_init__(self) -> None:
+        if len(self.adaptable) < len(jax.tree.leaves(self.params)):
             raise UserError("Two parameters have the same dotted name. Rename one.")
-        if whole := [name for name in names if not jnp.issubdtype(jnp.result_type(leaves[name]), jnp.floating)]:
-            raise UserError(f"{listed(whole)} cannot adapt: only floats have gradients. Leave it out in adapts.")
-        return cls(predict, params, names)
+
+    @property
+    def adaptable(self) -> list[str]:
+        return list(named_leaves(self.params))
 
     def sha256(self) -> str:
         digest = hashlib.sha256()
@@ -76,18 +84,16 @@ class OwnModel:
             digest.update(name.encode() + np.asarray(jnp.asarray(leaf)).tobytes())
         return digest.hexdigest()
 
-    def network(self, method: Method) -> Network:
-        return Network.of(self.predict, self.params, self.names)
-
-    def num_classes(self, example: jax.ShapeDtypeStruct) -> int:
-        one = jax.ShapeDtypeStruct((1, *example.shape), example.dtype)
+    def classifier(self, image: jax.ShapeDtypeStruct) -> Classifier:
+        one = jax.ShapeDtypeStruct((1, *image.shape), image.dtype)
         try:
-            shape = jax.eval_shape(self.predict, self.params, one).shape
+            answer = jax.eval_shape(self.predict, self.params, one)
+            shape = (answer.logits if isinstance(answer, Output) else answer).shape
         except Exception as error:  # it is the user's own code
             raise UserError(f"predict fails on a batch of shape {one.shape}: {first_line(error)}") from error
         if len(shape) != 2 or shape[0] != 1 or shape[1] < 2:
             raise UserError(f"predict gives shape {shape} for one image. It must give logits [images, classes].")
-        return shape[1]
+        return Classifier(self.predict, self.params, image, shape[1])
 
     def prepare(self, images: Any) -> np.ndarray:
         """The arrays go to `predict` as they are, floats as float32."""

@@ -6,12 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.runner import put_batch
-from dptta_jax.methods.records import all_norms
+from dptta_jax.classifier import Classifier
 from dptta_jax.methods.registry import METHODS
 from dptta_jax.models.loading import load_model
-from tests.helpers import TOY, TOY_PARAMS, Driver, random_images, toy_method, toy_predict
+from tests.helpers import Driver, random_images, toy_method, toy_predict, toy_with
 
 
 def arguments(run, batch=8):
@@ -20,8 +19,7 @@ def arguments(run, batch=8):
 
 def on_vit(folder, method="tent", mode="dp", dtype="float32", **options):
     model = load_model(str(folder), dtype)
-    network = Network.of(model.predictor(), model.params, model.norm_names(all_norms))
-    return Driver(METHODS[method](4), mode, network=network, params=model.params, **options)
+    return Driver(METHODS[method](4), mode, classifier=Classifier.of(model), **options)
 
 
 def compiled(run, batch=8):
@@ -36,6 +34,8 @@ def compiled(run, batch=8):
         ("tent", "source", 0),
         ("sar", "dp", 1),
         ("deyo", "dp", 1),
+        ("neo", "dp", 1),
+        ("spa", "dp", 1),
         ("deyo", "plain", 1),
         ("deyo", "clip", 2),
         ("sar", "plain", 2),
@@ -98,8 +98,8 @@ def counted_passes(method, mode, **options):
 
     counted = jax.custom_vjp(lambda x: note("forward", x))
     counted.defvjp(lambda x: (note("forward", x), None), lambda _, grad: (note("backward", grad),))
-    network = Network.of(lambda p, x: counted(toy_predict(p, x)), TOY_PARAMS, list(TOY.shapes))
-    kept = Driver(method, mode, network=network, devices=1, microbatch=1, **options).step(random_images(8))[2]
+    classifier = toy_with(lambda p, x: counted(toy_predict(p, x)))
+    kept = Driver(method, mode, classifier=classifier, devices=1, microbatch=1, **options).step(random_images(8))[2]
     jax.effects_barrier()
     return counts["forward"], counts["backward"], kept.sum()
 

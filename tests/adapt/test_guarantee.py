@@ -1,24 +1,22 @@
 """Rules 1 to 4 of the guarantee, for every method, on the product's compiled step."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
 
-from dptta_jax.adapt.network import Network
 from dptta_jax.methods.registry import METHODS
-from tests.helpers import TOY, TOY_PARAMS, Driver, plan, random_images, toy_method, toy_predict
+from tests.helpers import TOY, Driver, plan, random_images, shared_driver, toy_method, toy_predict, toy_with
 
 IMAGES = np.float32(random_images(8))
 C = 0.01  # below most gradients' norms
-every_method = pytest.mark.parametrize("name", METHODS)
+# Those whose release is a gradient alone. test_statistics.py holds the others to the same rules.
+GRADIENT_ALONE = [name for name in METHODS if not toy_method(name).objective.statistics]
+every_method = pytest.mark.parametrize("name", GRADIENT_ALONE)
 both_noises = pytest.mark.parametrize("noise", ["independent", "correlated"])
 
 
-@functools.cache
 def driver(name, noise="independent", devices=2, microbatch=2):
-    return Driver(toy_method(name), "dp", noise=noise, devices=devices, microbatch=microbatch)
+    return shared_driver(name, "dp", noise=noise, devices=devices, microbatch=microbatch)
 
 
 def replaced(image):
@@ -46,7 +44,9 @@ def test_rule_1_one_image_moves_the_sum_by_2c_at_most_and_no_other_prediction(na
 @every_method
 def test_rule_1_the_sum_is_the_sum_of_each_image_alone(name):
     alone = [second_step(name, IMAGES, np.arange(8) == slot)[0] for slot in range(8)]
-    assert all(0 < np.linalg.norm(part) <= C * (1 + 1e-5) for part in alone)  # so nothing was filtered
+    norms = np.linalg.norm(alone, axis=1)
+    assert (norms <= C * (1 + 1e-5)).all()
+    assert norms.any() if name == "spa" else norms.all()  # so nothing was filtered; SPA's loss is itself zero for some
     np.testing.assert_allclose(second_step(name, IMAGES)[0], np.sum(alone, 0), atol=1e-7)
 
 
@@ -64,8 +64,8 @@ def test_rule_1_the_state_depends_on_images_only_through_the_noised_sum(name, no
 
 
 def test_rule_1_a_model_with_batch_statistics_still_sees_one_image():
-    network = Network.of(lambda p, x: toy_predict(p, x - 0.5 * x.mean(0)), TOY_PARAMS, list(TOY.shapes))
-    run = Driver(toy_method("tent"), "dp", network=network, microbatch=4)
+    classifier = toy_with(lambda p, x: toy_predict(p, x - 0.5 * x.mean(0)))
+    run = Driver(toy_method("tent"), "dp", classifier=classifier, microbatch=4)
     first, second = run.start().step(IMAGES)[1], run.start().step(replaced(255.0))[1]
     np.testing.assert_array_equal(first[:3], second[:3])
 
@@ -113,7 +113,7 @@ def test_rule_3_the_noise_is_sigma_c_over_b(name):
     assert np.std(drawn) == pytest.approx(6 / 8, rel=0.05)
 
 
-@every_method
+@pytest.mark.parametrize("name", METHODS)
 def test_rule_4_the_key_is_from_the_system_unless_noise_seed_gives_up_the_guarantee(name, monkeypatch):
     fields = {"method.name": name, "data.limit": 8, "data.corruptions": "fog"}
     secret, seeded = plan(fields).recipe, plan(fields | {"noise_seed": 1}).recipe

@@ -10,8 +10,7 @@ import pytest
 from dptta_jax import Method, Objective, Selection
 from dptta_jax.adapt.modes import MODES
 from dptta_jax.methods.entropies import entropy
-from dptta_jax.methods.registry import METHODS
-from tests.helpers import TOY, TOY_PARAMS, Driver, random_images, toy_method
+from tests.helpers import TOY, Driver, random_images, toy_logits, toy_method
 
 IMAGES = random_images(8)
 REAL = np.arange(8) < 7
@@ -30,7 +29,7 @@ def clip(vector):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_users_own_loss_and_filter_get_every_mode_on_a_partial_batch(mode, microbatch):
     def one(theta, image):
-        logits = TOY.logits(TOY_PARAMS, theta, image)
+        logits = toy_logits(theta, image)
         return own_loss(logits), logits
 
     grads, logits = map(np.array, jax.vmap(jax.grad(one, has_aux=True), (None, 0))(jnp.array(TOY.source), IMAGES))
@@ -54,7 +53,7 @@ def test_a_users_own_loss_and_filter_get_every_mode_on_a_partial_batch(mode, mic
 
 
 @pytest.mark.parametrize("mode", ["plain", "batch_clip", "clip"])
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", ["tent", "eata", "sar", "deyo", "deyo_come"])
 def test_with_nothing_kept_momentum_still_moves_and_memory_stands_still(name, mode):
     method = toy_method(name, **({"fisher_alpha": 0} if name == "eata" else {}))
     run = Driver(
@@ -75,7 +74,7 @@ def test_the_penalty_is_added_after_clipping(mode):
     moved = run.learner.theta - TOY.source
     run.step(IMAGES, np.zeros(8, bool))
     penalty = 2 * 2000 * 1e-4 * moved
-    np.testing.assert_allclose(run.learner.momentum.trace[...], 0.9 * first + penalty, rtol=1e-4, atol=1e-9)
+    np.testing.assert_allclose(run.learner.optimizer.trace[...], 0.9 * first + penalty, rtol=1e-4, atol=1e-9)
     assert np.abs(penalty).max() > 1e-6
 
 
@@ -87,7 +86,7 @@ def test_sar_recovers_the_whole_source_state_when_its_entropy_collapses():
         if np.array_equal(history[-1], TOY.source):
             break
     assert 1 < len(history) < 60
-    assert not run.learner.momentum.trace.any() and not run.runner.get(run.state.memory).started
+    assert not run.learner.optimizer.trace.any() and not run.runner.get(run.state.memory).started
     run.step(IMAGES)
     np.testing.assert_array_equal(run.learner.theta, history[0])
 
@@ -98,7 +97,7 @@ def test_dp_sar_never_recovers_and_predicts_from_the_unmoved_parameters():
         theta = run.learner.theta
         _, logits, _ = run.step(IMAGES)
         assert not np.array_equal(run.learner.theta, TOY.source)
-    np.testing.assert_allclose(logits[0], TOY.logits(TOY_PARAMS, theta, IMAGES[0]), rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(logits[0], toy_logits(theta, IMAGES[0]), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "mode"), [("eata", "plain"), ("sar", "clip"), ("sar", "dp"), ("deyo", "dp")])

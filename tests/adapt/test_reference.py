@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dptta_jax.adapt.fisher import fisher_anchor
-from dptta_jax.adapt.mesh import mesh_for
-from dptta_jax.adapt.network import Network
-from dptta_jax.adapt.state import Batching
+from dptta_jax.adapt.preparing import in_batches
+from dptta_jax.classifier import Classifier
 from dptta_jax.methods.entropies import entropy
 from dptta_jax.methods.registry import METHODS
 from dptta_jax.models.loading import load_model
@@ -28,16 +26,12 @@ def batches(folder):
 def test_follows_the_published_code(name):
     case, expected = CASES[name], np.load(REFERENCE / f"trajectories/{name}.npz")
     model, settings = cached_model(str(REFERENCE / case["model"])), case["method_settings"]
-    build = functools.partial(METHODS[case["method"]], model.num_classes)
-    adapts = build(**settings | ({"fisher_alpha": 0} if "fisher_alpha" in settings else {})).objective.adapts
-    assert sorted(model.norm_names(adapts)) == sorted(expected["names"])
-    network = Network.of(model.predictor(), model.params, expected["names"].tolist())
-    if settings.get("fisher_alpha"):
-        public = [(images, np.ones(8, bool)) for images in batches("public")]
-        settings = settings | {"anchor": fisher_anchor(network, model.params, public, Batching(8, 1), mesh_for([1], 8))}
-
+    method, classifier = METHODS[case["method"]](model.num_classes, **settings), Classifier.of(model)
+    assert sorted(classifier.network(method.objective).names) == sorted(expected["names"])
     microbatch = 1 if case["mode"] == "plain" else 2  # one at a time is the path that skips rejected images
-    driver = Driver(build(**settings), case["mode"], network=network, params=model.params, microbatch=microbatch)
+    public = in_batches(np.concatenate(batches("public")), 8)
+    options = {"microbatch": microbatch, "public": public, "adapts": expected["names"].tolist()}
+    driver = Driver(method, case["mode"], classifier=classifier, **options)
     driver.start(case["learning_rate"], case.get("clip_norm", 1.0))
     for step, images in enumerate(batches("stream")):
         _, logits, _ = driver.step(images)
@@ -46,5 +40,5 @@ def test_follows_the_published_code(name):
         if step == 0:
             first = np.load(REFERENCE / case["model"] / "first_batch.npz")
             np.testing.assert_allclose(logits, first["logits"], atol=1e-4)
-    moved = np.linalg.norm(expected["params"][-1] - network.source)
+    moved = np.linalg.norm(expected["params"][-1] - driver.adaptation.network.source)
     assert np.linalg.norm(driver.learner.theta - expected["params"][-1]) < 2e-4 * moved

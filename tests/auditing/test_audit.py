@@ -7,14 +7,14 @@ from dptta_jax import audit
 from dptta_jax.auditing.attack import attack
 from dptta_jax.auditing.canaries import worst_case_game
 from dptta_jax.auditing.verdict import claimed_epsilon, is_violation
-from dptta_jax.experiment.config import default_settings, updated
-from dptta_jax.experiment.recipe import make_recipe
+from dptta_jax.config.recipe import make_recipe
+from dptta_jax.config.schema import Config
 from dptta_jax.methods.registry import METHODS
 from dptta_jax.privacy import clipping, keys, noise, transforms
 
 
 def audited(runs, **fields):
-    recipe = make_recipe(updated(default_settings(), {"learning_rate": 0.1, "clip_norm": 0.5} | fields))
+    recipe = make_recipe(Config().updated({"learning_rate": 0.1, "clip_norm": 0.5} | fields), 10)
     return attack(worst_case_game(recipe), recipe, runs), claimed_epsilon(recipe)
 
 

@@ -35,7 +35,9 @@ def test_per_image_gradients_match_timm(name):
     model, expected = load_model(str(REFERENCE / name)), np.load(REFERENCE / name / "first_batch.npz")
     images = np.stack([Image.open(path) for path in sorted((REFERENCE / "stream").iterdir())[:8]])
     network = Network.of(model.predictor(), model.params, expected["names"].tolist())
-    gradient = jax.grad(lambda theta, image: entropy(network.logits(model.params, theta, image)))
+    gradient = jax.grad(
+        lambda theta, image: entropy(network.output(model.params, network.tensors(theta), image).logits)
+    )
     grads = jax.jit(jax.vmap(gradient, (None, 0)))(network.source, images)
     assert np.linalg.norm(grads - expected["entropy_grads"]) < 1e-4 * np.linalg.norm(grads)
 

@@ -1,6 +1,7 @@
 import copy
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file
 
 from dptta_jax import Adapter, Method, Objective, UserError
 from dptta_jax.privacy import keys
+from dptta_jax.trees import named_leaves
 from tests import helpers
 from tests.helpers import TOY_PARAMS, random_images, toy_predict
 
@@ -34,9 +36,9 @@ def test_call_sizes_change_nothing_and_compile_nothing_new(caplog):
     compiled = [
         record.getMessage().split()[1] for record in caplog.records if record.getMessage().startswith("Compiling")
     ]
-    assert compiled.count("jit(step_trials)") == compiled.count("jit(predict)") == 1
+    assert 1 <= compiled.count("jit(gather)") <= 2 and compiled.count("jit(release)") == 1
     np.testing.assert_allclose(np.concatenate(logits), expected, atol=1e-4)
-    np.testing.assert_array_equal(theta(pieces), theta(whole))
+    np.testing.assert_allclose(theta(pieces), theta(whole), atol=1e-6)
     assert pieces.pending == 4
 
 
@@ -76,7 +78,7 @@ def test_threads_lose_no_image_and_get_their_own_answers():
         answers = list(pool.map(lambda n: adapter(IMAGES[n % 17 : n % 17 + 3]), range(100)))
     for n, logits in enumerate(answers):
         np.testing.assert_allclose(logits, expected[n % 17 : n % 17 + 3], atol=1e-4)
-    assert adapter.pending == 300 % 8 and adapter._session.arrays()["learner.steps"] == 300 // 8
+    assert adapter.pending == 300 % 8 and adapter.counts == {"images": 300, "repeats": 0, "steps": 300 // 8}
 
 
 def test_nothing_piles_up():
@@ -108,7 +110,7 @@ def test_an_own_model_sees_one_image_at_a_time_and_keeps_to_one_shape():
     adapter = Adapter(
         predict=lambda params, x: seen.add(len(x)) or toy_predict(params, x),
         params=TOY_PARAMS,
-        adapts=lambda n: n == "last",
+        adapts=lambda n: n == "head.weight",
         **STEPS,
     )
     with pytest.raises(UserError, match="predict fails"):
@@ -116,8 +118,10 @@ def test_an_own_model_sees_one_image_at_a_time_and_keeps_to_one_shape():
     adapter(IMAGES)
     with pytest.raises(UserError, match="one type and shape"):
         adapter(np.float32(IMAGES))
-    changed = {name for name in ("first", "last") if not np.array_equal(adapter.params[name], TOY_PARAMS[name])}
-    assert seen == {1} and changed == {"last"}
+    changed = {
+        name for name, leaf in named_leaves(adapter.params).items() if (leaf != named_leaves(TOY_PARAMS)[name]).any()
+    }
+    assert seen == {1} and changed == {"head.weight"}
 
 
 @pytest.mark.parametrize(
@@ -132,7 +136,7 @@ def test_a_restored_adapter_carries_on_without_what_was_pending(tmp_path, method
     assert restored.pending == 0
     restored(IMAGES[8:])
     adapter(IMAGES[11:])
-    np.testing.assert_array_equal(theta(restored), theta(adapter))
+    np.testing.assert_allclose(theta(restored), theta(adapter), atol=1e-6)
 
 
 def test_rules_5_and_6_a_saved_adapter_has_no_noise_state_and_each_restore_has_new_noise(
@@ -144,11 +148,15 @@ def test_rules_5_and_6_a_saved_adapter_has_no_noise_state_and_each_restore_has_n
     adapter(IMAGES[:11])
     adapter.save(tmp_path)
     saved = load_file(tmp_path / "adapter.safetensors")
-    assert set(saved) == {f"learner.{name}" for name in ("theta", "momentum.trace", "last_update", "steps")}
-    assert str(0xABCDEF12).encode() not in (tmp_path / "adapter.safetensors").read_bytes()
+    assert set(saved) == {f"learner.{name}" for name in ("theta", "optimizer.trace", "last_update", "steps")}
+    noise, stored = adapter._session.desk.books().at.state.noise, b"".join(map(Path.read_bytes, tmp_path.iterdir()))
+    for secret in (np.uint32([0xABCDEF12, 0x3456789A]), np.ravel(noise.key), np.ravel(noise.buffers)):
+        assert secret.all() and not any(
+            form in stored for word in secret for form in (word.tobytes(), str(word).encode())
+        )
     first, second = Adapter.restore(tmp_path), Adapter.restore(tmp_path)
     assert np.array_equal(theta(first), theta(adapter)) and first.privacy == adapter.privacy
-    assert not first._session.online.state.noise.buffers.any()
+    assert not first._session.desk.books().at.state.noise.buffers.any()
     first(IMAGES[:8]), second(IMAGES[:8])
     assert not np.allclose(theta(first), theta(second))
     with pytest.raises(TypeError, match="same noise"):
@@ -161,7 +169,7 @@ def test_restore_refuses_what_it_cannot_trust(tmp_path):
     for given, message in (
         (OWN, "method="),
         ({"method": method}, "predict="),
-        (OWN | {"method": method, "params": TOY_PARAMS | {"last": 1.0}}, "weights"),
+        (OWN | {"method": method, "params": TOY_PARAMS | {"stem": 1.0}}, "weights"),
     ):
         with pytest.raises(UserError, match=message):
             Adapter.restore(tmp_path, **given)

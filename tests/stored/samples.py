@@ -13,7 +13,7 @@ import numpy as np
 
 import dptta_jax
 from tests import helpers
-from tests.experiment.interruptions import signalled_at
+from tests.running.interruptions import signalled_at
 
 STEPS = {"batch_size": 4, "learning_rate": 0.05, "clip_norm": 1.0}
 RUN = STEPS | {"model": "./source", "data.source": "./images", "method.name": "sar", "noise": "correlated"}

@@ -37,7 +37,7 @@ def test_results_are_reported():
 
 def test_presets_are_read():
     trial = helpers.plan(RUN | {"learning_rate": None, "presets": "sweep/presets.csv"})
-    assert f",{trial.settings['learning_rate']}," in Path("sweep/presets.csv").read_text()
+    assert f",{trial.config.learning_rate}," in Path("sweep/presets.csv").read_text()
 
 
 def test_a_saved_adapter_and_its_exported_model_predict_as_they_did():

@@ -1,0 +1,69 @@
+"""Whether adaptation has ruined the model, judged with no labels, from its latest predictions and the source model's.
+
+It reads raw predictions, so it is not private: it is shown to the data's owner, and nothing acts on it.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dptta_jax.adapt.dynamics import dynamics_of
+from dptta_jax.adapt.release import gradient_weight
+from dptta_jax.adapt.state import Hyper
+from dptta_jax.methods.records import Objective
+
+ONE_IN = 16  # the share of images that the source model predicts too
+FEWEST, MOST = 32, 256  # images in a sample
+
+
+class Sample(NamedTuple):
+    """Of the same images."""
+
+    predicted: np.ndarray
+    by_source: np.ndarray
+    source_confidence: np.ndarray
+
+
+def assess(sample: Sample, piled_up_noise: float | None, finite: bool = True) -> dict[str, Any]:
+    """Few classes are no fault by themselves, since the stream may have few; nor is disagreement, since the source
+    may be wrong. A ruined model has both: it narrows, and it overturns what the source was surest of.
+    """
+    reasons = [] if finite else ["The model's weights or outputs are not finite. Lower learning_rate."]
+    figures = dict.fromkeys(("largest_class_share", "effective_classes", "source_effective_classes"), None)
+    figures |= dict.fromkeys(("agreement_with_source", "agreement_where_sure"), None)
+    if len(sample.predicted):
+        agrees = sample.predicted == sample.by_source
+        sure = np.argsort(-sample.source_confidence)[: -(-len(agrees) // 3)]
+        share = float(np.bincount(sample.predicted).max() / len(agrees))
+        classes, before, held = _effective(sample.predicted), _effective(sample.by_source), float(agrees[sure].mean())
+        figures = dict(zip(figures, (share, classes, before, float(agrees.mean()), held), strict=True))  # type: ignore[arg-type]
+        if len(agrees) >= FEWEST and classes < 0.6 * before and held < 0.7:
+            reasons.append(
+                f"The predictions have collapsed to {classes:.1f} effective classes, from the source's {before:.1f}, "
+                f"and {share:.0%} are of one class. Lower learning_rate, or use the method auto."
+            )
+        elif len(agrees) >= FEWEST and classes < 1.25 * before and held < 0.35:
+            reasons.append(
+                f"The model keeps only {held:.0%} of the predictions that the source is surest of. "
+                "Lower learning_rate, or use the method auto."
+            )
+    rounded = {name: None if value is None else round(value, 4) for name, value in figures.items()}
+    noise = None if piled_up_noise is None else float(f"{piled_up_noise:.3g}")
+    verdict = {"status": "warning" if reasons else "ok", "reasons": reasons, "images": len(sample.predicted)}
+    return verdict | rounded | {"piled_up_noise": noise, "private": False}
+
+
+def piled_up_noise(
+    objective: Objective, hyper: Hyper, batch_size: int, noise: str, steps: int, horizon: int | None
+) -> float:
+    """ν: the RMS noise in each adapted value, were the optimizer linear. It reads no image."""
+    if not (hyper.noise_multiplier and objective.learns and steps):
+        return 0.0
+    unit = hyper.learning_rate * hyper.clip_norm * hyper.noise_multiplier / batch_size / gradient_weight(objective)
+    return unit * dynamics_of(objective).piled_up_noise(noise, steps, horizon)
+
+
+def _effective(classes: np.ndarray) -> float:
+    """How many equally common classes would be as varied."""
+    shares = np.unique(classes, return_counts=True)[1] / len(classes)
+    return float(np.exp(-(shares * np.log(shares)).sum()))

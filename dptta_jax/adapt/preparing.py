@@ -1,0 +1,102 @@
+"""Runs an objective's `prepare`, and starts its statistics, on public images or on made-up ones."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jax.sharding import Mesh
+
+from dptta_jax.adapt.adaptation import Adaptation, Current, Prepared
+from dptta_jax.adapt.mesh import BY_IMAGE, REPLICATED
+from dptta_jax.adapt.microbatch import map_in_slices
+from dptta_jax.adapt.network import Network
+from dptta_jax.adapt.runner import compile_sharded, put_batch
+from dptta_jax.adapt.state import DATA_AXIS, Batch
+from dptta_jax.errors import UserError
+from dptta_jax.methods.given import OfOneImage, Public
+from dptta_jax.methods.records import Objective
+from dptta_jax.output import Output
+from dptta_jax.privacy.devices import psum_once
+from dptta_jax.trees import PyTree
+
+Batches = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]  # images, and which are real
+
+
+def made_up_images(image: jax.ShapeDtypeStruct, count: int = 16) -> np.ndarray:
+    """Random textures from 0 to 255, whose amplitude falls with the frequency as a photo's does."""
+    rng, axes = np.random.default_rng(0), tuple(range(1, min(len(image.shape), 2) + 1))
+    grids = np.meshgrid(*(np.fft.fftfreq(image.shape[axis - 1]) for axis in axes), indexing="ij")
+    falloff = 1 / np.maximum(np.linalg.norm(grids, axis=0), 1 / image.shape[0])
+    grey = rng.standard_normal((count, *falloff.shape, *[1] * (len(image.shape) - len(axes))))
+    spectrum = np.fft.fftn(grey + 0.3 * rng.standard_normal((count, *image.shape)), axes=axes)
+    textures = np.fft.ifftn(spectrum * falloff.reshape(grey.shape[1:]), axes=axes).real
+    return (115 + 60 * textures / textures.std()).clip(0, 255).astype(image.dtype)
+
+
+def in_batches(images: np.ndarray, size: int) -> Batches:
+    def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for start in range(0, len(images), size):
+            slots = np.arange(start, start + size)
+            yield images[np.minimum(slots, len(images) - 1)], slots < len(images)
+
+    return batches
+
+
+def public_view(
+    network: Network, params: PyTree, image: jax.ShapeDtypeStruct, batches: Batches | None, microbatch: int, mesh: Mesh
+) -> Public:
+    """`params` are on `mesh`. Without `batches`, the images are made up."""
+
+    def batch_means(function: OfOneImage) -> Iterator[tuple[PyTree, int]]:
+        summed, found = _compile_sum(network, function, microbatch, mesh), False
+        for images, real in (batches or in_batches(made_up_images(image), 16))():
+            total, count = jax.device_get(summed(params, put_batch(images, real, mesh)))
+            if count:
+                found = True
+                yield jax.tree.map(functools.partial(np.multiply, 1 / count), total), int(count)
+        if not found:
+            raise UserError("None of the public images could be used. Give readable, clean images as public_data.")
+
+    return Public(batch_means, network.tensors(network.source), network.anatomy_of(params, {}), batches is None)
+
+
+def prepare(objective: Objective, public: Public) -> Prepared:
+    starts = tuple(statistic.init(public) if statistic.init else None for statistic in objective.statistics)
+    return jax.device_get(Prepared(objective.prepare(public) if objective.prepare else None, starts))
+
+
+def joined(
+    network: Network, objective: Objective, prepared: Prepared, params: PyTree, image: jax.ShapeDtypeStruct
+) -> Adaptation:
+    """Finds the shape of each statistic, and starts at zeros those that have no `init`."""
+    if not objective.statistics:
+        return Adaptation(network, objective, prepared)
+
+    def measure(params: PyTree, image: jax.Array) -> list[PyTree]:
+        starts = tuple(jnp.float32(0) if start is None else start for start in prepared.starts)
+        unstarted = Adaptation(network, objective, prepared._replace(starts=starts))
+        output = network.output(params, {}, image)
+        return Current(unstarted, params, unstarted.start()).measure(image, jax.random.key(0), output)
+
+    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, np.float32), jax.eval_shape(measure, params, image))
+    starts = tuple(zero if start is None else start for zero, start in zip(zeros, prepared.starts, strict=True))
+    return Adaptation(network, objective, prepared._replace(starts=starts), tuple(zeros))
+
+
+def _compile_sum(network: Network, function: OfOneImage, microbatch: int, mesh: Mesh) -> Callable[..., PyTree]:
+    def summed(params: PyTree, batch: Batch) -> tuple[PyTree, jax.Array]:
+        def model(image: jax.Array, adapted: dict[str, jax.Array] | None = None) -> Output:
+            return network.output(params, adapted or {}, image)
+
+        def one(image: jax.Array, real: jax.Array) -> tuple[PyTree, jax.Array]:
+            value = jax.tree.map(jnp.float32, function(model, image))
+            usable = real & jnp.isfinite(ravel_pytree(value)[0]).all()
+            return jax.tree.map(lambda leaf: jnp.where(usable, leaf, 0), value), jnp.float32(usable)
+
+        values = map_in_slices(one, batch, microbatch)
+        return psum_once(jax.tree.map(lambda leaf: leaf.sum(0), values), DATA_AXIS)
+
+    return compile_sharded(summed, mesh, (REPLICATED, BY_IMAGE), REPLICATED)

@@ -1,0 +1,80 @@
+"""A classifier to adapt: a checkpoint with the classes in play, or a user's own `predict`."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dptta_jax.adapt.network import Network, Predict
+from dptta_jax.data.classes import ClassIndex
+from dptta_jax.errors import UserError, listed
+from dptta_jax.methods.given import Anatomy
+from dptta_jax.methods.records import Objective
+from dptta_jax.models.model import Model
+from dptta_jax.trees import PyTree, named_leaves
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Classifier:
+    predict: Predict
+    params: PyTree = dataclasses.field(repr=False)
+    image: jax.ShapeDtypeStruct  # one image, as `predict` takes it
+    num_classes: int  # in play
+    anatomy: Anatomy = dataclasses.field(default_factory=Anatomy)
+    model: Model | None = None  # None for a user's own `predict`
+    classes: tuple[int, ...] | None = None  # None for all of the model's
+
+    @classmethod
+    def of(cls, model: Model, classes: tuple[int, ...] | None = None) -> "Classifier":
+        inputs, count = model.layout.inputs, len(classes or range(model.num_classes))
+        image, anatomy = (
+            jax.ShapeDtypeStruct(inputs.shape, np.uint8),
+            Anatomy({}, model.stem, model.head, inputs.mean, inputs.std),
+        )
+        return cls(model.predictor(classes), model.params, image, count, anatomy, model, classes)
+
+    def network(self, objective: Objective) -> Network:
+        return Network.of(self.predict, self.params, chosen_tensors(objective, self.params, self.model), self.anatomy)
+
+
+def class_index(model: Model) -> ClassIndex:
+    return ClassIndex(model.num_classes, model.layout.label_names)
+
+
+def chosen_tensors(objective: Objective, params: PyTree, model: Model | None) -> list[str]:
+    """The names that `objective.tensors` stands for: a list of groups, names and patterns."""
+    leaves, groups = named_leaves(params), {}
+    adaptable = model.trainable if model else list(leaves)
+    if model:
+        norms = model.norm_names(objective.adapts)
+        groups = {"norms": norms, "head": [name for name in adaptable if name.rpartition(".")[0] == model.head]}
+        groups |= {group: fnmatch.filter(norms, end) for group, end in (("scales", "*.weight"), ("biases", "*.bias"))}
+
+    def matching(word: str) -> list[str]:
+        if word in adaptable:
+            return [word]
+        spellings = {name: (name, *(model.layout.stored_as(name) if model else ())) for name in adaptable}
+        return [name for name in adaptable if fnmatch.filter(spellings[name], word)]
+
+    names: list[str] = []
+    for word in filter(None, map(str.strip, objective.tensors.split(","))):
+        if not (found := groups[word] if word in groups else matching(word)):
+            raise _nothing_chosen(word, groups, adaptable)
+        names += found
+    if not names:
+        raise _nothing_chosen(objective.tensors, groups, adaptable)
+    if whole := [name for name in names if not jnp.issubdtype(jnp.result_type(leaves[name]), jnp.floating)]:
+        raise UserError(f"{listed(whole)} cannot adapt: only floats have gradients. Leave it out in adapts.")
+    return list(dict.fromkeys(names))
+
+
+def _nothing_chosen(word: str, groups: dict[str, list[str]], adaptable: Sequence[str]) -> UserError:
+    if word in groups:
+        return UserError(f"The method's `adapts` accepts none of the model's {word}. Depths run from 0 to 1.")
+    return UserError(
+        f"adapts={word} matches no tensor. Use {''.join(f'{group}, ' for group in groups)}or names with * for any "
+        f"part: {listed(adaptable)}."
+    )

@@ -1,0 +1,1 @@
+"""The config: its fields, files and presets, and how what it leaves open is resolved."""

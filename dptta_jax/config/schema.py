@@ -1,0 +1,166 @@
+"""Every config field: its type, default, allowed values and help."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+import pydantic
+
+from dptta_jax.adapt.modes import Mode
+from dptta_jax.config.options import (
+    FLAG,
+    NOT_NEGATIVE,
+    NUMBER,
+    POSITIVE,
+    TEXT,
+    Record,
+    Role,
+    Rule,
+    one_of,
+    option,
+    whole,
+)
+from dptta_jax.data.order import ORDERS
+from dptta_jax.data.preprocess import PREPROCESSING
+from dptta_jax.methods.augmentations import AUGMENTATIONS
+from dptta_jax.methods.registry import METHODS
+from dptta_jax.privacy.accounting import SMALLEST_DELTA
+from dptta_jax.privacy.noise import CLIP_NORMS
+from dptta_jax.privacy.strategies import NOISE_KINDS
+
+PER_TRIAL, OPERATIONAL, DP_ONLY, ORDER = Role.PER_TRIAL, Role.OPERATIONAL, Role.DP_ONLY, Role.ORDER
+Setting = Literal["continual", "episodic"]
+LIMITS = ("max_gradient_norm", "max_loss")
+OLDER_NAMES = {"method.fisher_data": "public_data"}
+
+_DELTA = Rule(f"a number from {SMALLEST_DELTA} to below 1", {"ge": SMALLEST_DELTA, "lt": 1})
+_CLIP_NORM = Rule(
+    f"a number above {CLIP_NORMS[0]} and below {CLIP_NORMS[1]}", {"gt": CLIP_NORMS[0], "lt": CLIP_NORMS[1]}
+)
+_SHARE = Rule("a number from 0 to below 1", {"ge": 0, "lt": 1})
+_RATES = Rule("a list of numbers above 0, such as 0.01,0.1", is_text=True)
+
+
+# fmt: off
+class DataConfig(Record, frozen=True):
+    source: str = option("demo", TEXT, "demo, demo:tuning, a folder (ImageNet-C, CIFAR-C, your own) or tfds:NAME.")
+    corruptions: str = option("all", TEXT, "all, tuning (the held-out data), or a list such as fog,clean,snow.")
+    severity: int = option(5, whole(1, 5), "Of the corruptions.")
+    domains: str | None = option(None, TEXT, "Takes your folder's subfolders as domains: all, or a list such as a,b.")
+    labels: str = option("auto", TEXT, "folders, none, or a CSV of file and label. auto: folders, if they are classes.")
+    classes: str | None = option(None, TEXT, "The classes in play: all, imagenet_r, or a list. Unset: the data set's.")
+    clean: str | None = option(None, TEXT, "The source of the domain `clean`, such as ImageNet's validation folder.")
+    generate: bool = option(False, FLAG, "Generates ImageNet-C's corruptions on a source of clean images.")
+    tfds_dir: str | None = option(None, TEXT, "Where TFDS data is prepared. Unset: TFDS_DATA_DIR or its own default.")
+    limit: int | None = option(None, whole(1), "The most images of each domain.", ORDER)
+    shuffle: bool = option(True, FLAG, "False keeps the images sorted by path.", ORDER)
+    preprocess: str = option("model", one_of(PREPROCESSING), "The checkpoint's own transform, or only a crop.")
+    order: str = option("sequential", one_of(ORDERS), "How domains, severities and classes follow each other.")
+    concentration: float = option(0.1, POSITIVE, "Dirichlet's α for order=imbalanced: smaller is more skewed.", ORDER)
+    rounds: int = option(1, whole(1, 1000), "Passes over all domains. σ grows to pay for the repeats.")
+
+
+class MethodConfig(Record, frozen=True, extra="allow"):
+    """Any further field is a setting of the method's own, which is checked against its function."""
+
+    name: str = option("tent", TEXT, f"{', '.join(METHODS)}, or your own as file.py:function.")
+    rho: float | None = option(None, NOT_NEGATIVE, "SAR's radius. Unset: the preset's, or 0.05.")
+    fisher_alpha: float | None = option(None, NOT_NEGATIVE, "Weighs EATA's penalty. Unset: the preset's, or 2000.")
+    redundancy_threshold: float | None = option(None, NOT_NEGATIVE, "EATA's cosine limit. Unset: 0.05 √(1000/classes).")
+    plpd_threshold: float | None = option(None, NUMBER, "DeYO keeps an image whose PLPD is above this. Unset: 0.3.")
+    augmentation: str | None = option(None, one_of(AUGMENTATIONS), "How DeYO destroys shape. Unset: patch.")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that are set."""
+        return self.model_dump(exclude={"name"}, exclude_none=True)
+
+
+class Config(Record, frozen=True):
+    """A sweep names its trials by the fields that vary, in this order. So keep it, or stored sweeps will not resume."""
+
+    mode: Mode = option("dp", one_of(Mode), "Private; clipped per image; clipped per batch; unclipped; or no change.")
+    setting: Setting = option("continual", one_of(Setting), "Episodic resets the model before each domain.", PER_TRIAL)
+    epsilon: float | None = option(
+        10.0, POSITIVE, "The privacy budget of the whole run, for one image or record.", PER_TRIAL, DP_ONLY)
+    delta: float = option(
+        1e-6, _DELTA, "The δ of (ε, δ). Keep it well below 1 / the count of images.", PER_TRIAL, DP_ONLY)
+    noise_multiplier: float | None = option(
+        None, NOT_NEGATIVE, "σ. If given it wins, and ε is computed from it; 0 is no privacy.", PER_TRIAL, DP_ONLY)
+    noise: str = option(
+        "independent", one_of(NOISE_KINDS), "Correlated noise piles up far less at the same ε per image.", DP_ONLY)
+    noise_seed: int | None = option(
+        None, whole(0), "Makes the noise reproducible, and voids the guarantee. Unset: secret.", PER_TRIAL, DP_ONLY)
+    max_appearances: int = option(
+        1, whole(1), "How many images one record (a patient, say) may have. ε is then for that.", PER_TRIAL, DP_ONLY)
+    learning_rate: float | None = option(
+        None, NOT_NEGATIVE, "η, which scales the optimizer's output. Unset: from the presets.", PER_TRIAL)
+    clip_norm: float | None = option(None, _CLIP_NORM, "C. Unset: from the presets.", PER_TRIAL)
+    pull: float | None = option(
+        None, _SHARE, "The share of the way back to the source model that each step goes. Unset: the method's.")
+    adapts: str | None = option(
+        None, TEXT, "What adapts: norms, scales, biases, head, or names such as *.bias. Unset: the method's.")
+    max_gradient_norm: float | None = option(
+        None, POSITIVE, "Drops an image whose gradient is longer. Not private, so not in dp.", PER_TRIAL)
+    max_loss: float | None = option(
+        None, NUMBER, "Drops an image whose loss is higher. Not private, so not in dp.", PER_TRIAL)
+    tuning_rates: str | None = option(
+        None, _RATES, "A sweep first tries each as η on the tuning data, and then uses the best.", PER_TRIAL)
+    tuning_data: str | None = option(
+        None, TEXT, "A labelled public folder for tuning_rates. Unset: the source's tuning corruptions.", PER_TRIAL)
+    presets: str | None = option(
+        None, TEXT, "A CSV of presets, as a tuning sweep writes. Unset: the built-in ones.", PER_TRIAL, OPERATIONAL)
+    public_data: str | None = option(
+        None, TEXT, "Public clean images, named as data.source is, for EATA and others. Also method.fisher_data.")
+    batch_size: int = option(64, whole(1, 16_384), "Images for each update.")
+    seed: int = option(0, whole(0, 2**32 - 1), "Seeds the shuffle and augmentations, but never the noise.", PER_TRIAL)
+    dtype: str = option(
+        "float32", one_of(("float32", "bfloat16")), "Of the matmuls. Norms, clipping and noise are float32.")
+    model: str | None = option(
+        None, TEXT, "A hub id, a folder, or demo. Unset: demo for demo data, else the paper's ViT-B/16.")
+    image_size: int | None = option(None, whole(1), "Run the model at another input size. Unset: its own.")
+    export_model: bool | None = option(
+        None, FLAG, "Whether to write model/. Unset: yes for a run, no for a sweep.", PER_TRIAL, OPERATIONAL)
+    diagnostics: bool = option(False, FLAG, "Records each image's loss and gradient norm. These are not private.")
+    microbatch: int | None = option(
+        None, whole(1), "Images that a device works on at once. Lower it to save memory.", OPERATIONAL)
+    trials_per_wave: int | None = option(
+        None, whole(1), "The most trials that run together. Unset: as many as fit in memory.", PER_TRIAL, OPERATIONAL)
+    checkpoint_seconds: float = option(
+        60.0, NOT_NEGATIVE, "The time between resume checkpoints.", PER_TRIAL, OPERATIONAL)
+    data: DataConfig = DataConfig()
+    method: MethodConfig = MethodConfig()
+    # fmt: on
+
+    @pydantic.field_validator("tuning_rates")
+    @classmethod
+    def _lists_rates(cls, text: str | None) -> str | None:
+        if text is not None and not (_rates_in(text) and all(0 < rate < 3e38 for rate in _rates_in(text))):
+            raise ValueError(text)
+        return text
+
+    @property
+    def rates(self) -> list[float]:
+        """`tuning_rates`, in rising order."""
+        return _rates_in(self.tuning_rates or "")
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        return super().updated(renamed(changes))
+
+    def nested(self) -> dict[str, Any]:
+        """As `results.json` and a config file have it: under every name that a field has had."""
+        values = self.model_dump()
+        values["method"]["fisher_data"] = self.public_data
+        return values
+
+
+def renamed(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Under today's names. Where a field is there under two, the one that is set counts."""
+    today = {name: value for name, value in values.items() if name not in OLDER_NAMES}
+    for older, name in OLDER_NAMES.items():
+        if older in values and today.get(name) is None:
+            today[name] = values[older]
+    return today
+
+
+def _rates_in(text: str) -> list[float]:
+    return sorted({float(part) for part in text.split(",") if part.strip()})

@@ -1,0 +1,84 @@
+"""Runs trials in a workdir, carrying on from whatever an earlier attempt left there."""
+
+import contextlib
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from dptta_jax.errors import UserError
+from dptta_jax.running import hosts
+from dptta_jax.running.checkup import Checkup
+from dptta_jax.running.loop import run_wave
+from dptta_jax.running.publishing import publish
+from dptta_jax.running.stopping import Stopped, stop_requests
+from dptta_jax.running.trial import Trial
+from dptta_jax.running.tuning import write_winners
+from dptta_jax.running.waves import Compiler, split_into_waves
+from dptta_jax.storage import checkpoint, manifest
+from dptta_jax.storage.checkpoint import Progress
+from dptta_jax.storage.results import Results, is_finished, read_results
+from dptta_jax.storage.workdir import Workdir
+
+
+def run_job(trials: Sequence[Trial], workdir: Workdir, say: Callable[[str], None] = print) -> list[Results]:
+    """Every host calls this with the same trials, and gets all their results."""
+    _check_hosts_agree(trials)
+    with contextlib.ExitStack() as stack:
+        hosts.from_leader(lambda: stack.enter_context(workdir.locked()))
+        finished, saved = hosts.from_leader(lambda: _survey(workdir, trials))
+        by_name = {trial.name: trial for trial in trials}
+        resumed = [[by_name[name] for name in saved.trials]] if saved else []
+        started = {*finished, *(saved.trials if saved else ())}
+        waves = resumed + split_into_waves([trial for trial in trials if trial.name not in started])
+        if not waves:
+            say(f"{workdir.location} is already finished. To run it again, use a new workdir.")
+        elif saved or finished:
+            where = f"step {saved.step} of {waves[0][0].stream.steps}" if saved else "the next wave"
+            say(f"Resuming at {where}." + (f" {len(finished)} trials are finished." if finished else ""))
+
+        compiler, checkup, stop = Compiler(), Checkup(), stack.enter_context(stop_requests())
+        for number, wave in enumerate(waves):
+            if signal_number := hosts.largest(stop.signal_number)[0]:
+                raise Stopped(signal_number)
+            if len(trials) > 1:
+                say(f"Wave {number + 1} of {len(waves)}: {len(wave)} trials")
+            progress, adapted = run_wave(wave, compiler, workdir, None if number else saved, stop)
+            hosts.from_leader(lambda: _publish(workdir, wave, progress, adapted, checkup))  # noqa: B023
+        results = hosts.from_leader(lambda: [read_results(workdir, trial.name) for trial in trials])
+        hosts.from_leader(lambda: write_winners(workdir, results, say))
+        return results
+
+
+def _check_hosts_agree(trials: Sequence[Trial]) -> None:
+    """Hosts with different files would put one image in several slots."""
+    own = hashlib.sha256(json.dumps([trial.identity for trial in trials]).encode()).hexdigest()
+    if hosts.largest(hosts.from_leader(lambda: own) != own)[0]:
+        raise UserError("The hosts differ in their config, weights or data. Give each the same command and files.")
+
+
+def _survey(workdir: Workdir, trials: Sequence[Trial]) -> tuple[list[str], Progress | None]:
+    manifest.claim(workdir, {trial.name: trial.identity for trial in trials})
+    finished = [trial.name for trial in trials if is_finished(workdir, trial.name)]
+    saved = checkpoint.read_progress(workdir)
+    if saved is None or set(saved.trials) <= set(finished):
+        checkpoint.discard(workdir)
+        return finished, None
+    return finished, saved
+
+
+def _publish(
+    workdir: Workdir,
+    wave: Sequence[Trial],
+    progress: Progress,
+    adapted: Sequence[dict[str, np.ndarray]],
+    checkup: Checkup,
+) -> None:
+    with checkpoint.saved_outputs(workdir, progress) as files:
+        for position, trial in enumerate(wave):
+            if not is_finished(workdir, trial.name):
+                chunks = functools.partial(checkpoint.read_outputs, files, position)
+                publish(workdir, trial, progress, chunks, adapted[position], checkup)
+    checkpoint.discard(workdir)

@@ -1,0 +1,160 @@
+"""Turns configs into trials that are ready to run. Every mistake in them is found here, before any long work."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from dptta_jax import build
+from dptta_jax.classifier import Classifier, class_index
+from dptta_jax.config.options import Role
+from dptta_jax.config.recipe import make_recipe
+from dptta_jax.config.schema import Config, DataConfig
+from dptta_jax.data import identity
+from dptta_jax.data.catalog import NO_LABEL, Catalog
+from dptta_jax.data.demo import is_demo
+from dptta_jax.data.order import Stream, arrange
+from dptta_jax.data.sources import Visit, check_exists, choose_visits, open_catalog, with_clean_domain
+from dptta_jax.errors import UserError, listed
+from dptta_jax.models.hub import DEMO_MODEL, PAPER_MODEL
+from dptta_jax.models.loading import load_model
+from dptta_jax.models.model import Model
+from dptta_jax.privacy.statement import TUNED_ON_THE_STREAM
+from dptta_jax.running.trial import Trial
+from dptta_jax.running.tuning import source_name
+from dptta_jax.storage.exports import earlier_stages
+
+
+def plan_trials(configs: Sequence[Config], sweep: bool, planner: "Planner | None" = None) -> list[Trial]:
+    """Configs that come to the same run, such as two ε in mode plain, give one trial."""
+    planner = planner or Planner()
+    trials = list({trial.key: trial for trial in (planner.trial(config, sweep) for config in configs)}.values())
+    if not sweep:
+        return trials
+    given = [config.flat() for config in configs]
+    varying = [name for name in given[0] if len({str(fields.get(name)) for fields in given}) > 1]
+    return [dataclasses.replace(t, name=f"trials/{n:03d}{_label(t.config, varying)}") for n, t in enumerate(trials)]
+
+
+def _label(config: Config, varying: Sequence[str]) -> str:
+    fields, hidden = config.flat(), ("tuning_rates", "diagnostics") + ("noise",) * (config.mode != "dp")
+    shown = [name for name in varying if fields.get(name) is not None and name not in hidden]
+    parts = [fields[n] if isinstance(fields[n], str) else f"{n.split('.')[-1]}={fields[n]:g}" for n in shown]
+    return "".join("-" + re.sub(r"[^A-Za-z0-9_.=]+", "_", part) for part in parts)[:120]
+
+
+class _Source(NamedTuple):
+    catalog: Catalog
+    visits: tuple[Visit, ...]
+    classes: tuple[int, ...] | None
+
+
+class Planner:
+    """Loads each model, and lists each source, once for all trials."""
+
+    def __init__(self) -> None:
+        self._model, self._earlier = functools.cache(load_model), functools.cache(earlier_stages)
+        self._source, self._stream = functools.cache(_open), functools.cache(_arrange)
+        self._classifier, self._check = functools.cache(Classifier.of), functools.cache(build.check)
+        self._public, self._shared = functools.cache(build.public_stream), functools.cache(identity.shared_photo)
+        self._hashes: dict[tuple[Visit, ...], str] = {}
+
+    def trial(self, given: Config, in_sweep: bool = False) -> Trial:
+        given = _completed(given)
+        model = self._model(given.model, given.dtype, given.image_size)
+        catalog, visits, classes = self._source(model, given.data.without(Role.ORDER))
+        stream = self._stream(visits, given.data, given.batch_size, given.seed)
+        classifier = self._classifier(model, classes)
+        recipe = make_recipe(given, classifier.num_classes, stream)
+        config, public = recipe.config, None
+        self._check(classifier, build.step_config(config))
+        if config.public_data:
+            reading = DataConfig(shuffle=config.data.shuffle, tfds_dir=config.data.tfds_dir)
+            public = self._public(config.public_data, model, config.batch_size, reading)
+            if config.mode == "dp":
+                self._check_is_public(public, stream, config)
+        # In a sweep, a field that is meant for some trials does nothing in the others.
+        unread = (*_unread_data_fields(config, catalog), *(() if in_sweep else _unread_fields(given, config)))
+        hashes = self._hash(stream), self._hash(public) if public else ""
+        trial = Trial("", recipe, classifier, catalog, stream, hashes[0], public, hashes[1])
+        trial = dataclasses.replace(trial, earlier=self._earlier(config.model), unread=unread)
+        tuned_here = recipe.choice and recipe.choice.preset.tuned_on == source_name(config.data.source)
+        return trial.with_caveat(TUNED_ON_THE_STREAM) if tuned_here else trial
+
+    def shared_photo(self, one: Stream, other: Stream) -> str | None:
+        return self._shared(one, other)
+
+    def _hash(self, stream: Stream) -> str:
+        if (visits := tuple(stream.visits)) not in self._hashes:
+            self._hashes[visits] = identity.fingerprint(stream)
+        return self._hashes[visits]
+
+    def _check_is_public(self, public: Stream, stream: Stream, config: Config) -> None:
+        source = config.public_data
+        if source == config.data.source or (source := self._shared(public, stream)):
+            raise UserError(
+                f"public_data (or method.fisher_data) holds the stream's own photos ({source}), and the guarantee "
+                "does not protect it. Name other, public images, or for EATA set method.fisher_alpha=0."
+            )
+
+
+def _open(model: Model, data: DataConfig) -> _Source:
+    index = class_index(model)
+    open_source = functools.partial(open_catalog, classes=index, tfds_dir=data.tfds_dir)
+    catalog = open_source(
+        data.source, labels=data.labels, split_into_domains=bool(data.domains), generate=data.generate
+    )
+    if data.clean:
+        catalog = with_clean_domain(catalog, open_source(data.clean))
+    visits = choose_visits(
+        catalog, data.domains or data.corruptions, data.severity, data.order == "gradual", data.rounds
+    )
+    mask = data.classes or catalog.classes or "all"
+    classes = None if mask == "all" else index.subset(mask)
+    for name, domain in visits if classes else ():
+        if outside := sorted(set(domain.labels.tolist()) - {NO_LABEL, *(classes or ())}):
+            strays = listed(index.names[label] for label in outside)
+            raise UserError(f"{name} has labels outside the classes {mask}: {strays}. Set data.classes=all.")
+    return _Source(catalog, tuple(visits), classes)
+
+
+def _arrange(visits: Sequence[Visit], data: DataConfig, batch_size: int, seed: int) -> Stream:
+    options = data.model_dump(include={"shuffle", "limit", "order", "concentration"})
+    return arrange(visits, batch_size, seed=seed, **options)
+
+
+def _completed(config: Config) -> Config:
+    """Fills in the model, and refuses what is wrong whatever the model, before that is downloaded."""
+    if config.data.source == "demo" and config.data.corruptions == "tuning":
+        config = config.updated({"data.source": "demo:tuning", "data.corruptions": "all"})
+    data = config.data
+    check_exists(data.source)
+    if data.domains and (data.corruptions != "all" or data.generate):
+        raise UserError("data.domains cannot be combined with data.corruptions or data.generate. Set one of them.")
+    if data.clean and "clean" not in (data.domains or data.corruptions):
+        raise UserError("data.clean is set but not visited. Put it in the list, as data.corruptions=fog,clean,snow.")
+    if data.order == "mixed" and config.setting == "episodic":
+        raise UserError("A mixed stream has no domain boundaries to reset at. Use setting=continual.")
+    return config.updated({"model": config.model or (DEMO_MODEL if is_demo(data.source) else PAPER_MODEL)})
+
+
+def _unread_data_fields(config: Config, catalog: Catalog) -> Iterator[str]:
+    data, default = config.data, DataConfig()
+    sources = (data.source, data.clean, config.public_data, config.tuning_data)
+    if data.concentration != default.concentration and data.order != "imbalanced":
+        yield "data.concentration does nothing: it is for data.order=imbalanced."
+    if data.severity != default.severity and not catalog.has_severities:
+        yield "data.severity does nothing: these images have no severities. data.generate=True corrupts them."
+    if data.tfds_dir and not any(source and source.startswith("tfds:") for source in sources):
+        yield "data.tfds_dir does nothing: no source is named as tfds:NAME."
+
+
+def _unread_fields(given: Config, resolved: Config) -> Iterator[str]:
+    """Those that the recipe has put back, since its mode or method does not read them."""
+    after, defaults = resolved.flat(), Config().flat()
+    for name, value in given.flat().items():
+        if value != defaults.get(name) and after.get(name) != value and after.get(name) in (None, defaults.get(name)):
+            yield f"{name} does nothing for {resolved.method.name} in mode {resolved.mode}."
+    if given.tuning_data and resolved.tuning_data and not given.tuning_rates:
+        yield "tuning_data does nothing: it is for a sweep's tuning_rates."

@@ -1,0 +1,68 @@
+"""Writes a finished trial's files."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from dptta_jax.privacy.statement import SHORT_TAILS
+from dptta_jax.running import environment
+from dptta_jax.running.checkup import Checkup
+from dptta_jax.running.diagnostics import write_diagnostics
+from dptta_jax.running.predictions import scores, write_predictions
+from dptta_jax.running.trial import Trial
+from dptta_jax.storage.checkpoint import Progress
+from dptta_jax.storage.exports import write_export
+from dptta_jax.storage.results import write_results
+from dptta_jax.storage.workdir import Workdir
+
+
+def publish(
+    workdir: Workdir,
+    trial: Trial,
+    progress: Progress,
+    chunks: Callable[[], Iterable[np.ndarray]],
+    adapted: dict[str, Any],
+    checkup: Checkup,
+) -> None:
+    trial = trial.with_caveat(SHORT_TAILS) if progress.short_tails else trial
+    config, model, catalog, provenance = trial.config, trial.model, trial.catalog, trial.provenance
+    with workdir.writing(f"{trial.name}/predictions.csv") as path:
+        tally = write_predictions(trial, chunks(), path)
+    diagnostics = None
+    if config.diagnostics:
+        with workdir.writing(f"{trial.name}/diagnostics.csv") as path:
+            diagnostics = write_diagnostics(trial, chunks(), path)
+    sound = all(np.isfinite(tensor).all() for tensor in adapted.values())
+    if sound and (not trial.name if config.export_model is None else config.export_model):
+        with workdir.writing(f"{trial.name}/model") as path:
+            write_export(model, adapted, provenance, path)
+    finite = sound and bool(tally.finite[tally.read].all())
+    results = {
+        "status": "finished" if finite else "diverged",
+        **scores(trial, tally),
+        "health": checkup.health(trial, tally.predicted, finite),
+        "privacy": provenance.privacy,
+        "history": provenance.history,
+        "notes": trial.notes,
+        "diagnostics": diagnostics,
+        "config": config.nested(),
+        "hyperparameters": trial.recipe.origin,
+        "data": {name: getattr(catalog, name) for name in ("kind", "description", "generated", "has_severities")},
+        "data_sha256": trial.data_hash,
+        "num_classes": trial.classifier.num_classes,
+        "unreadable": tally.unreadable,
+        "weights_tag": model.tag,
+        "weights_sha256": model.sha256,
+        "model_config_sha256": model.config_sha256,
+        "versions": environment.versions(),
+        "devices": environment.devices(),
+        "timing": {
+            "seconds": round(progress.seconds, 3),
+            "trials_in_wave": len(progress.trials),
+            "ms_per_image": round(1000 * progress.seconds / trial.stream.images / len(progress.trials), 4),
+            "ms_per_step": progress.ms_per_step,
+            "peak_memory_mb": environment.peak_memory_mb(),
+        },
+    }
+    write_results(workdir, trial.name, results)

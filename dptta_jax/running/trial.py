@@ -1,0 +1,67 @@
+"""A trial: one run, ready to start. A single run is a sweep of one."""
+
+import dataclasses
+import functools
+import json
+from typing import Any
+
+from dptta_jax.classifier import Classifier
+from dptta_jax.config.options import Role
+from dptta_jax.config.recipe import Recipe
+from dptta_jax.config.schema import Config
+from dptta_jax.data.catalog import Catalog
+from dptta_jax.data.order import Stream
+from dptta_jax.methods.registry import source_hash
+from dptta_jax.models.model import Model
+from dptta_jax.privacy.statement import with_caveat
+from dptta_jax.storage.exports import Provenance, Stages
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trial:
+    name: str  # its folder in the workdir; empty for a single run
+    recipe: Recipe
+    classifier: Classifier
+    catalog: Catalog
+    stream: Stream
+    data_hash: str
+    public: Stream | None = None
+    public_hash: str = ""
+    earlier: Stages = ()  # of the model's history
+    unread: tuple[str, ...] = ()  # notes on the fields that were given and do nothing
+
+    @property
+    def config(self) -> Config:
+        return self.recipe.config
+
+    @property
+    def model(self) -> Model:
+        assert self.classifier.model is not None
+        return self.classifier.model
+
+    @property
+    def provenance(self) -> Provenance:
+        return Provenance(self.recipe, self.earlier)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know. The screen and `results.json` both have all of it."""
+        caveats = self.recipe.privacy["caveats"] if self.recipe.privacy else ()
+        return list(dict.fromkeys([*self.model.layout.notes, *self.catalog.notes, *self.unread, *caveats]))
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """All that must be the same for this trial to be resumed."""
+        hashes = {"weights": self.model.sha256, "model_config": self.model.config_sha256}
+        hashes |= {"data": self.data_hash + self.public_hash}
+        return self.config.without(Role.OPERATIONAL).flat() | hashes | {"code": source_hash(self.config.method.name)}
+
+    @property
+    def key(self) -> str:
+        """Equal for two trials that are the same run. The source model is the same under every method."""
+        unused = ("method.", "code") if self.config.mode == "source" else ()
+        return json.dumps({n: value for n, value in self.identity.items() if not n.startswith(unused)}, sort_keys=True)
+
+    def with_caveat(self, caveat: str) -> "Trial":
+        recipe = dataclasses.replace(self.recipe, privacy=with_caveat(self.recipe.privacy, caveat))
+        return dataclasses.replace(self, recipe=recipe)

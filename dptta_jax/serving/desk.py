@@ -1,0 +1,121 @@
+"""Takes an `Adapter`'s calls. Those that wait together share a pass, and each happens whole or not at all.
+
+A signal's exception can come between any two lines. So all that a call changes is made beside the old values, and
+takes their place in one assignment.
+"""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import scipy.special
+
+from dptta_jax.adapt import health
+from dptta_jax.serving.ledger import Ledger
+from dptta_jax.serving.online import Online, Position
+
+_SAMPLED = 48  # of the latest images, for `health`
+_EARLY_IMAGES, _EARLY_ONE_IN = 256, 4  # so that a short stream has a sample too
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    images: np.ndarray
+    hashes: Sequence[int] | None
+    logits: np.ndarray | None = None
+
+
+class Books(NamedTuple):
+    at: Position
+    images: int = 0  # that took a slot
+    repeats: int = 0  # that were only answered
+    sample: tuple[tuple[int, int, float], ...] = ()  # rows of a `health.Sample`
+    # What the last pass still owes. Handing it over twice does no harm.
+    answers: tuple[tuple[Call, np.ndarray], ...] = ()
+    counts: tuple[tuple[int, int], ...] = ()
+
+
+class Desk:
+    def __init__(
+        self, online: Online, books: Books, ledger: Ledger, limit: int, rekeyed: Callable[[Position], Position]
+    ) -> None:
+        """`limit` is how often a record may be learnt from. `rekeyed` gives a position a fresh noise key."""
+        self._online, self._ledger, self._books, self._limit, self._rekeyed = online, ledger, books, limit, rekeyed
+        self._lock, self._was_cut_short = threading.RLock(), False
+        self._queue: list[Call] = []
+
+    def books(self) -> Books:
+        """As they stand. It never waits for a call."""
+        return self._books
+
+    def books_and_ledger(self) -> tuple[Books, dict[str, np.ndarray]]:
+        """Of one moment."""
+        with self._lock:
+            self._settle()
+            return self._books, self._ledger.arrays()
+
+    def answer(self, call: Call) -> np.ndarray:
+        try:
+            self._queue.append(call)
+            with self._lock:
+                self._settle()
+                if call.logits is None:
+                    self.change(lambda books: self._served(books, [c for c in self._queue[:] if c.logits is None]))
+        finally:
+            with contextlib.suppress(ValueError):
+                self._queue.remove(call)
+        assert call.logits is not None
+        return call.logits
+
+    def change(self, function: Callable[[Books], Books]) -> None:
+        with self._lock:
+            self._settle()
+            # Nobody saw the steps of a call that was cut short. Even so, their noise is not used again.
+            books = self._books._replace(at=self._rekeyed(self._books.at)) if self._was_cut_short else self._books
+            self._was_cut_short = True
+            self._books = function(books)
+            self._was_cut_short = False
+            self._settle()
+
+    def _settle(self) -> None:
+        self._ledger.set_counts(dict(self._books.counts))
+        for call, logits in self._books.answers:
+            call.logits = logits
+        self._books = self._books._replace(answers=(), counts=())
+
+    def _served(self, books: Books, calls: Sequence[Call]) -> Books:
+        images, counts = np.concatenate([call.images for call in calls]), dict[int, int]()
+
+        def admit(hashed: int | None) -> bool:
+            if hashed is not None:
+                if (seen := counts.get(hashed) or self._ledger.count(hashed)) >= self._limit:
+                    return False
+                counts[hashed] = seen + 1
+            return True
+
+        new = np.array([admit(hashed) for call in calls for hashed in call.hashes or [None] * len(call.images)])
+        at, answers = books.at, []
+        if not new.all():
+            answers.append(self._online.predict(at, images[~new]))
+        if new.any():
+            at, logits = self._online.submit(at, images[new])
+            answers.append(logits)
+            books = books._replace(sample=(*books.sample, *self._sampled(books, images[new], logits))[-_SAMPLED:])
+        in_order = np.concatenate(answers)[np.argsort(np.argsort(new, kind="stable"))]
+        parts = np.split(in_order, np.cumsum([len(call.images) for call in calls])[:-1])
+        totals = books.images + int(new.sum()), books.repeats + int((~new).sum())
+        return Books(at, *totals, books.sample, tuple(zip(calls, parts, strict=True)), tuple(counts.items()))
+
+    def _sampled(self, books: Books, images: np.ndarray, logits: np.ndarray) -> list[tuple[int, int, float]]:
+        numbers = books.images + 1 + np.arange(len(images))
+        chosen = np.flatnonzero(numbers % np.where(numbers <= _EARLY_IMAGES, _EARLY_ONE_IN, health.ONE_IN) == 0)[
+            -_SAMPLED:
+        ]
+        if not len(chosen):
+            return []
+        chances = scipy.special.softmax(self._online.predict(books.at, images[chosen], source=True), axis=1)
+        columns = (logits[chosen].argmax(1), chances.argmax(1), chances.max(1))
+        return list(zip(*(column.tolist() for column in columns), strict=True))

@@ -1,0 +1,74 @@
+"""How often each record has been learnt from, by a salted hash of its id."""
+
+import hashlib
+import numbers
+import os
+import unicodedata
+import uuid
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dptta_jax.errors import UserError
+
+_FEWEST_MERGED = 4096
+
+
+class Ledger:
+    """Twelve bytes a record. No id can be read from it, but whoever holds it can test a guess. Not thread-safe."""
+
+    def __init__(self, arrays: Mapping[str, np.ndarray] | None = None) -> None:
+        """`arrays` are an earlier ledger's."""
+        self._salt = arrays["salt"].tobytes() if arrays else os.urandom(32)
+        self._sorted = (
+            (arrays["hashes"], arrays["counts"]) if arrays else (np.zeros(0, np.uint64), np.zeros(0, np.uint32))
+        )
+        self._recent: dict[int, int] = {}
+
+    def hashes(self, ids: Any, images: int) -> list[int]:
+        ids = [ids] if isinstance(ids, str | bytes | os.PathLike) or not isinstance(ids, Iterable) else list(ids)
+        if len(ids) != images:
+            raise UserError(f"There are {len(ids)} ids for {images} images. Give one each. None of this call was used.")
+        digests = (hashlib.blake2b(_spelling(one), digest_size=8, key=self._salt).digest() for one in ids)
+        return [int.from_bytes(digest) for digest in digests]
+
+    def count(self, hashed: int) -> int:
+        if hashed in self._recent:
+            return self._recent[hashed]
+        hashes, counts = self._sorted
+        place = hashes.searchsorted(np.uint64(hashed))
+        return int(counts[place]) if place < len(hashes) and int(hashes[place]) == hashed else 0
+
+    def set_counts(self, counts: Mapping[int, int]) -> None:
+        """It may be interrupted and done again."""
+        self._recent.update(counts)
+        if len(self._recent) > max(_FEWEST_MERGED, len(self._sorted[0]) // 16):
+            self._merge()
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Empty if no id was ever given."""
+        self._merge()
+        hashes, counts = self._sorted
+        return {"salt": np.frombuffer(self._salt, np.uint8), "hashes": hashes, "counts": counts} if len(hashes) else {}
+
+    def _merge(self) -> None:
+        hashes = np.concatenate([np.fromiter(self._recent, np.uint64), self._sorted[0]])
+        counts = np.concatenate([np.fromiter(self._recent.values(), np.uint32), self._sorted[1]])
+        hashes, first = np.unique(hashes, return_index=True)
+        self._sorted = (hashes, counts[first])
+        self._recent = {}
+
+
+def _spelling(record: Any) -> bytes:
+    """The same for 7 and "7", for a path and its text, and for either Unicode form of a name."""
+    record = record.item() if getattr(record, "shape", None) == () else record
+    if isinstance(record, str | bytes | os.PathLike):
+        text = os.fsdecode(record)
+    elif isinstance(record, numbers.Integral | uuid.UUID):
+        text = str(record)
+    else:
+        raise UserError(
+            f"An id must be text, a path, a whole number or a UUID, not {record!r}. None of this call was used."
+        )
+    return unicodedata.normalize("NFC", text).encode(errors="surrogatepass")

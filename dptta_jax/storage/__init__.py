@@ -1,0 +1,1 @@
+"""What is stored, and its formats: the workdir, its manifest, checkpoints, results and exported models."""

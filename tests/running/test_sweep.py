@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+
+from dptta_jax import UserError, sweep
+from dptta_jax.running import loop
+from tests import helpers
+from tests.helpers import results, run, run_sweep, weights
+from tests.running.interruptions import signalled_at
+
+
+@pytest.mark.parametrize("microbatch", [1, 32])  # trials in turn, and several at once
+def test_each_trial_equals_its_single_run_and_one_decoding_serves_all(tmp_path, tiny, monkeypatch, microbatch):
+    fields = tiny | {"noise_seed": 3, "export_model": True, "noise": "correlated", "microbatch": microbatch}
+    loads, load_batches = [], loop.load_batches
+    monkeypatch.setattr(loop, "load_batches", lambda *given, **named: loads.append(1) or load_batches(*given, **named))
+    trials = run_sweep(
+        tmp_path / "sweep", fields, {"mode": "dp,plain", "epsilon": "1,5,10", "setting": "continual,episodic"}
+    )
+    assert len(trials) == 8 and len(loads) == 1  # ε means nothing to plain; 6 and 2 trials share 8 devices
+    for trial in (trials[0], trials[5], trials[7]):
+        config = results(trial)["config"]
+        run(tmp_path / trial.name, fields | {name: config[name] or 1 for name in ("mode", "epsilon", "setting")})
+        helpers.assert_same_run(trial, tmp_path / trial.name, 1e-5)
+
+
+def test_one_step_is_left_in_flight_however_many_cohorts_there_are():
+    class Summary:
+        def block_until_ready(self):
+            in_flight.remove(self)
+
+    outputs, in_flight = loop._Outputs([None] * 40, batch_size=8), []
+    for cohort in [*range(40)] * 2:
+        in_flight.append(newest := Summary())
+        outputs.add(cohort, newest)
+        assert in_flight == [newest]
+
+
+@pytest.mark.parametrize("noise_seed", [None, 1])
+def test_rule_3_each_trial_has_its_own_noise(tmp_path, tiny, noise_seed):
+    fields = tiny | {"export_model": True, "noise_seed": noise_seed, "learning_rate": 1e-4}
+    trials = run_sweep(tmp_path, fields, {"noise_multiplier": "1000,1001,1002"})
+    first, *others = map(weights, trials)
+    assert all(np.abs(first - other).max() > 0.05 for other in others)  # shared noise would differ by a thousandth
+
+
+def test_a_diverged_trial_is_marked_and_harms_no_other(tmp_path, tiny):
+    fields = tiny | {"mode": "plain", "export_model": True}
+    sound, diverged = run_sweep(tmp_path / "sweep", fields, {"learning_rate": "0.05,1e38"})
+    assert (results(sound)["status"], results(diverged)["status"]) == ("finished", "diverged")
+    run(tmp_path / "alone", fields)
+    helpers.assert_same_run(sound, tmp_path / "alone", 1e-5)
+
+
+def test_a_stopped_sweep_in_waves_repeats_no_finished_trial(tmp_path, tiny):
+    fields, grid = tiny | {"trials_per_wave": 2}, {"epsilon": "1,2,3,4,5"}
+    with signalled_at(8):
+        run_sweep(tmp_path, fields, grid)
+    finished = {path: path.read_bytes() for path in tmp_path.glob("trials/*/*")}
+    assert len(finished) == 4  # two trials, with no model
+    with signalled_at(5):  # four steps end the second wave, and the fifth starts the third
+        run_sweep(tmp_path, fields, grid)
+    assert len(run_sweep(tmp_path, fields, grid)) == 5 and all(
+        path.read_bytes() == old for path, old in finished.items()
+    )
+
+
+def test_tuning_winners_become_presets(tmp_path, capsys):
+    demo = {"data.limit": 256, "data.corruptions": "brightness", "data.source": "demo:tuning", "clip_norm": 0.1}
+    trials = run_sweep(tmp_path, demo | {"noise_seed": 0}, {"learning_rate": "0,3,1000"})
+    best = max(map(results, trials), key=lambda result: result["mean_top1"])["config"]
+    recipe = helpers.plan({"presets": tmp_path / "presets.csv"}).recipe
+    assert recipe.hyper[:2] == (best["learning_rate"], 0.1) and "No preset fits" not in recipe.origin
+    assert "flatters" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("name", "count"), [("epsilon", 26), ("paper", 350), ("tune", 24), ("demo_presets", 335)])
+def test_a_dry_run_lists_the_trials_and_writes_nothing(tmp_path, capsys, name, count):
+    sweep.main(
+        [f"--config=configs/sweeps/{name}.py", "--dry_run", f"--workdir={tmp_path / 'no'}", "--config.data.limit=8"]
+    )
+    assert capsys.readouterr().out.count("trials/") == count and not (tmp_path / "no").exists()
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        ({}, "no sweep"),
+        ({"epsilon": "1,-1"}, "epsilon must"),
+        ({"epsilom": "1"}, "Did you mean"),
+        ({"seed": ""}, "no values"),
+        ({"method.rho": "1"}, "no setting"),
+    ],
+)
+def test_a_bad_grid_is_refused(tmp_path, tiny, grid, message):
+    with pytest.raises(UserError, match=message):
+        run_sweep(tmp_path, tiny, grid)
+
+
+def test_the_source_model_runs_once_for_all_methods(tmp_path, tiny, capsys):
+    run_sweep(tmp_path, tiny, {"mode": "source,plain", "method.name": "tent,sar,deyo"}, "--dry_run")
+    assert "4 trials in 1 wave," in capsys.readouterr().out
+
+
+def test_a_sweep_over_methods_can_be_narrowed_to_one_that_lacks_anothers_setting(capsys):
+    sweep.main(["--config=demo_presets", "--config.method.name=sar", "--config.data.limit=8", "--dry_run"])
+    assert "Sweep " in capsys.readouterr().out
