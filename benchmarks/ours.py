@@ -1,21 +1,23 @@
 """Our side of the benchmark: the product's own step, set up as the commands set it up."""
 
+import dataclasses
 import time
 
 import jax
 import numpy as np
-from dptta_jax.running.task import batching_for
 from worker import CLIP_NORM, LEARNING_RATE, NOISE_MULTIPLIER, Case, Side, serve
 
 from dptta_jax.adapt.mesh import REPLICATED, mesh_for, place
-from dptta_jax.adapt.modes import build_step
-from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.runner import Runner, put_batch
 from dptta_jax.adapt.state import Hyper
+from dptta_jax.build import build
+from dptta_jax.classifier import Classifier
 from dptta_jax.cli.process import set_up_process
-from dptta_jax.methods.registry import METHODS
+from dptta_jax.config.schema import Config
 from dptta_jax.models.loading import load_model
+from dptta_jax.output import Output
 from dptta_jax.privacy.keys import secret_key
+from dptta_jax.trees import PyTree
 
 # Only the entropy filter rejects images, and the augmentation is the one that both sides can make alike.
 _DEYO = {"augmentation": "occlusion", "plpd_threshold": -1.0}
@@ -23,13 +25,20 @@ _SETTINGS = {"eata": {"fisher_alpha": 0.0, "redundancy_threshold": 2.0}, "deyo":
 
 
 def prepare(case: Case) -> Side:
-    model, images = load_model(case.folder, case.dtype), case.images()
-    method, predict = METHODS[case.method](1000, **_SETTINGS.get(case.method, {})), model.predictor()
-    names = model.norm_names(method.objective.adapts)
-    network = Network.of(lambda params, x: case.logit_scale * predict(params, x).logits, model.params, names)
-    mesh, batching = mesh_for([1], case.batch_size), batching_for(case._asdict(), images.shape[1:])
-    runner = Runner(build_step(network, method, case.mode, batching, case.noise), mesh)
-    params, real = place(model.params, mesh, REPLICATED), np.ones(case.batch_size, bool)
+    source, images = Classifier.of(load_model(case.folder, case.dtype)), case.images()
+
+    def predict(params: PyTree, pixels: jax.Array) -> Output:
+        output = source.predict(params, pixels)
+        return output._replace(logits=case.logit_scale * output.logits)
+
+    fields = {name: getattr(case, name) for name in ("mode", "noise", "batch_size", "dtype", "microbatch")}
+    method = {
+        f"method.{name}": value for name, value in ({"name": case.method} | _SETTINGS.get(case.method, {})).items()
+    }
+    mesh = mesh_for([1], case.batch_size)
+    params, real = place(source.params, mesh, REPLICATED), np.ones(case.batch_size, bool)
+    built = build(dataclasses.replace(source, predict=predict), Config().updated(fields | method), mesh, params)
+    runner, network = Runner(built.step, mesh), built.adaptation.network
     state = runner.init(secret_key()[None])
     hypers = runner.put_hypers([Hyper(LEARNING_RATE, CLIP_NORM, NOISE_MULTIPLIER, 0)])
     start = time.perf_counter()
@@ -41,7 +50,7 @@ def prepare(case: Case) -> Side:
         for _ in range(case.steps_a_turn):
             state, info = compiled(state, params, hypers, put_batch(images, real, mesh))
         jax.block_until_ready(state)
-        return int(np.asarray(info.kept)[0].sum())  # spare devices repeat the trial
+        return int(runner.get(info.kept).sum())
 
     def device_peak_mb() -> float | None:
         stats = jax.local_devices()[0].memory_stats()

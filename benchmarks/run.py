@@ -37,7 +37,12 @@ _TINY_MODEL = {"embed_dim": 16, "depth": 1, "num_heads": 2}
 def parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
-    parser.add_argument("--methods", type=lambda text: text.split(","), default="tent,eata,sar,deyo,deyo_come")
+    parser.add_argument(
+        "--methods",
+        type=lambda text: text.split(","),
+        default=steps.PEER_METHODS,
+        help="of private and filtered; one that the peers lack is timed alone",
+    )
     parser.add_argument("--architecture", default=_VIT_B16)
     parser.add_argument("--image_size", type=int, help="default: 224, and 112 for the part serving")
     parser.add_argument("--batch_size", type=int, default=64)

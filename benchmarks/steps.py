@@ -14,6 +14,7 @@ from worker import Case
 DP_TENT_GFLOP = 67  # of the matmuls, for one image through ViT-B/16 at 224 pixels
 Rows = Iterator[list[str]]
 _OPACUS, _COMPILED = "opacus_peer.py", "compiled_peer.py"
+PEER_METHODS = ("tent", "eata", "sar", "deyo", "deyo_come")
 _KERNELS_SHOWN = 20
 
 
@@ -23,7 +24,7 @@ def private(flags: argparse.Namespace, base: Case) -> Rows:
     )
     yield ["dp", "side", "ms", "MB", "compile, s", "our speed-up", "Δ differs by"]
     for method in flags.methods:
-        yield from _against(flags, base._replace(method=method), splits)
+        yield from _against(flags, base._replace(method=method), splits * (method in PEER_METHODS))
 
 
 def filtered(flags: argparse.Namespace, base: Case) -> Rows:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax_privacy.matrix_factorization import buffered_toeplitz
 
-from dptta_jax.adapt.state import MOMENTUM
+from dptta_jax.methods.records import MOMENTUM
 from dptta_jax.privacy.strategies import FOR_MOMENTUM, FOR_PLAIN_SGD, INDEPENDENT, Strategy
 
 

@@ -15,7 +15,7 @@ _PROTOCOL = ("setting", "batch_size", "dtype", "image_size")
 # The hashes and the list of domains say what these came to.
 _HASHED = (
     "model", "data.source", "data.corruptions", "data.domains", "data.labels", "data.file_column", "data.label_column",
-    "data.class_names", "data.clean", "data.tfds_dir", "data.limit", "data.rounds",
+    "data.class_names", "data.allow_absent", "data.clean", "data.tfds_dir", "data.limit", "data.rounds",
 )  # fmt: skip
 _NAME_THE_ARM = ("mode", "noise", "epsilon", "noise_multiplier")
 _NO_VARIANT = (
