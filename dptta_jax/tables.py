@@ -33,7 +33,9 @@ def read_text(path: Path) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook, not text. Save it as CSV.")
-    found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=2, preemptive_behaviour=False)
+    # They come likeliest first, but bytes are never valid UTF-8 by chance.
+    found = min(readings, key=lambda reading: "utf_8" not in reading.could_be_from_charset, default=None)
     if found is None:
         raise UserError(f"{path} is not text in an encoding that is known here. Save it as UTF-8.")
     return str(found).lstrip("\ufeff").rstrip("\x1a")

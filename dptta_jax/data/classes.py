@@ -14,7 +14,7 @@ from dptta_jax.tables import read_text, split_lines
 
 NO_LABEL = -1
 SORTED = "sorted"
-_NO_LABEL = re.compile(r"-1([.,]0+)?|[-?]?|nan?|#?n/a|<na>|null|none|\\n", re.IGNORECASE)
+_NO_LABEL = re.compile(r"[-?]?|nan?|#?n/a|<na>|null|none|\\n", re.IGNORECASE)
 
 
 class Reading(NamedTuple):
@@ -25,8 +25,20 @@ class Reading(NamedTuple):
 
 
 def as_number(value: str) -> int | None:
-    found = re.fullmatch(r"\+?([0-9]{1,9})([.,]0+)?", value.strip())  # a spreadsheet may write 3 as 3.0
-    return int(found[1]) if found else None
+    """A whole number from 0. A spreadsheet may write 3 as 3.0 or 3,0, and NumPy as 3.000e+00."""
+    number = _signed(value)
+    return number if number is not None and number >= 0 else None
+
+
+def _signed(value: str) -> int | None:
+    text = unicodedata.normalize("NFKC", value).strip().replace("−", "-")
+    if not re.fullmatch(r"[+-]?[0-9]{1,9}([.,]0+|([.,][0-9]+)?[eE]\+0[0-9])?", text):
+        return None
+    return int(number) if (number := float(text.replace(",", "."))).is_integer() else None
+
+
+def _says_no_label(value: str) -> bool:
+    return _signed(value) == -1 or bool(_NO_LABEL.fullmatch(value))
 
 
 def _plain(name: str) -> str:
@@ -63,7 +75,7 @@ class ClassIndex:
 
     def with_sorted_names(self, values: Iterable[str], where: str) -> "ClassIndex":
         """In the order of torchvision's and Keras's folder readers, which sort as text: 10 before 2."""
-        names = sorted({value for value in values if not _NO_LABEL.fullmatch(value) or value.isalpha()})
+        names = sorted({value for value in values if not _says_no_label(value) or value.casefold() == "none"})
         if len(names) != self.num_classes:
             raise UserError(
                 f"data.class_names={SORTED} needs all the model's {self.num_classes} classes, but there are "
@@ -87,7 +99,7 @@ class ClassIndex:
 
     def is_blank(self, value: str) -> bool:
         """It is one of the ways to write "no label", and no class's name."""
-        return bool(_NO_LABEL.fullmatch(value)) and not self.named(value)
+        return _says_no_label(value) and not self.named(value)
 
     def read(self, places: Mapping[str, str], mend: str = "") -> Reading:
         """Takes all of a column's distinct values as names, or else all as numbers. `places` says where each is."""

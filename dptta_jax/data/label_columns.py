@@ -48,7 +48,7 @@ def find_header(head: Sequence[Row], find: Find, classes: ClassIndex, given: Seq
     if len(wide) > 1 and wide[0][1] == ["0", "1"] and any(map(is_file_name, wide[1][1])):  # pandas's own headings
         return wide[0]
     first = next((n for n, (_, cells) in enumerate(wide) if any(map(find, cells))), len(wide))
-    words = {*_FILE, *_LABEL, *(_word(name) for name in given if not name.isdigit())}
+    words = {*_FILE, *_LABEL, *(_word(name) for name in given if not name.isdigit())} - {""}
 
     def known(row: Row) -> int:
         named = [text for text in row[1] if _word(text) in words and not classes.named(text)]

@@ -14,7 +14,7 @@ from dptta_jax.data.classes import NO_LABEL, SORTED, ClassIndex
 from dptta_jax.data.decode import is_file_name
 from dptta_jax.data.file_finder import FileFinder
 from dptta_jax.data.label_columns import Columns, cell, find_columns, find_header
-from dptta_jax.errors import UserError, listed
+from dptta_jax.errors import UserError, first_line, listed
 from dptta_jax.tables import UNCLOSED, Row, find_separator, read_text, split_lines, split_rows
 
 _ROWS_SAMPLED = 200
@@ -142,14 +142,20 @@ def _json_rows(text: str, keys: list[str]) -> Iterator[Row]:
 
 
 def _records(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    for line, content in enumerate(split_lines(text), 1):
-        try:
-            record = json.loads(content) if content.strip() else {}
-        except (ValueError, RecursionError):
-            record = None
+    """Each with its line, or its place in a JSON list."""
+    try:
+        records = json.loads(text) if text.lstrip().startswith("[") else map(_parsed, split_lines(text))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"it is not valid JSON: {first_line(error)}. Mend it there.") from error
+    for line, record in enumerate(records, 1):
         if not isinstance(record, dict):
-            raise UserError(
-                f'line {line} is not one JSON object. Write a line for each image: {{"file": …, "label": …}}.'
-            )
+            raise UserError(f'line {line} is not one JSON object. Write one for each image: {{"file": …, "label": …}}.')
         if record:
             yield line, record
+
+
+def _parsed(line: str) -> Any:
+    try:
+        return json.loads(line) if line.strip() else {}
+    except (ValueError, RecursionError):
+        return None

@@ -55,6 +55,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(read, content):
         ("shift_jis", ["猫", "犬"]),
         ("shift_jis", ["ねこ", "イヌ"]),
         ("utf-8", ["żółw", "고양이"]),
+        ("utf-8", ["−é", "ñÅçüøß é"]),
     ],
 )
 def test_encodings(read, encoding, names):
@@ -72,6 +73,9 @@ def test_encodings(read, encoding, names):
         ("one_hot.csv", "image,cat,dog\na,1.0,0.0\nb,0.0,1.0\n"),
         ("dummies.csv", "scan,train,label_dog,label_cat\na.png,True,False,True\nb.png,False,True,False\n"),
         ("numbered.csv", "id,0,1\na,1,0\nb,0,1\n"),
+        ("list.json", '[\n {"file": "a.png",\n "label": 0}, {"file": "b.png", "label": 1}]'),
+        ("trailing.csv", "scan,grade,\na,0,\nb,1,\n"),
+        ("numpy.txt", "a.png 0.000000e+00\nb.png 1.000000e+00\n"),
         ("spaces.txt", "a.png 0\nb.png 1\n"),
     ],
 )
@@ -143,7 +147,7 @@ def test_a_column_is_all_names_or_all_numbers(read):
     assert read("a,1\nb,02\nc,2.0\n", files, names) == [0, 1, 1] and "names" in read.catalog.labelling.how
 
 
-@pytest.mark.parametrize("blank", ["-1", "-1.0", "", "NA", "nan", "#N/A"])
+@pytest.mark.parametrize("blank", ["-1", "-1.0", "−1", "", "NA", "nan", "#N/A"])
 def test_ways_to_say_no_label(read, blank):
     for classes in (3, ["0", "1", "2"], ["x", "y", "z"]):
         assert read(f"file,label\na,{blank}\nb,1\n", "a.png b.png", classes) == [-1, 1]
