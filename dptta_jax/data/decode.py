@@ -10,10 +10,12 @@ import posixpath
 from collections.abc import Iterator
 from typing import IO
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from dptta_jax.data import depth, dicom
 from dptta_jax.data.disk import lost, read_file, reading
+from dptta_jax.data.jpeg import plain_jpeg
 from dptta_jax.errors import BadImage, SourceLost, first_line
 
 MAX_PIXELS, MAX_SIDE = 250_000_000, 1_000_000
@@ -63,9 +65,14 @@ def _decoding(file: object) -> Iterator[None]:
         raise BadImage(first_line(error)) from error
 
 
-def open_file(path: str, size: int) -> Image.Image:
+def open_file(path: str, size: int) -> Image.Image | np.ndarray:
     """A huge file is read only as far as its header or first page needs."""
-    return open_image(io.BytesIO(read_file(path))) if size <= _READ_WHOLE else open_in_place(path)
+    return open_bytes(read_file(path)) if size <= _READ_WHOLE else open_in_place(path)
+
+
+def open_bytes(data: bytes) -> Image.Image | np.ndarray:
+    pixels = plain_jpeg(data)
+    return open_image(io.BytesIO(data)) if pixels is None else pixels
 
 
 def open_in_place(path: str) -> Image.Image:

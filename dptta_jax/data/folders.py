@@ -133,7 +133,7 @@ class _Reader:
 def _domain(folder: Path, listing: Listing, labels: np.ndarray) -> Domain:
     files, sizes, origins, broken = listing
 
-    def open_image(index: int) -> Image.Image:
+    def open_image(index: int) -> Image.Image | np.ndarray:
         if files[index] in broken:
             raise BadImage("a link that leads nowhere")
         return open_file(f"{folder}/{files[index]}", sizes[index])

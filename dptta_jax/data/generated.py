@@ -16,8 +16,9 @@ import numpy as np
 from PIL import Image
 
 from dptta_jax.data.catalog import CLEAN, CORRUPTIONS, TUNING_CORRUPTIONS, Catalog, Domain, one_by_one
-from dptta_jax.data.decode import open_image
+from dptta_jax.data.decode import open_bytes
 from dptta_jax.data.preprocess import preprocess
+from dptta_jax.data.resample import size_of
 from dptta_jax.errors import UserError, first_line
 from dptta_jax.inputs import InputSpec
 
@@ -58,10 +59,10 @@ def generated_catalog(clean: Catalog) -> Catalog:
     )
 
 
-def corrupt(photos: Domain, index: int, name: str, severity: int) -> Image.Image:
+def corrupt(photos: Domain, index: int, name: str, severity: int) -> Image.Image | np.ndarray:
     """The same for one file name, corruption and severity, whatever the run's seed and order."""
     image = photos.open(index)
-    already_framed = isinstance(image, Image.Image) and image.size == (224, 224)
+    already_framed = size_of(image) == (224, 224)
     pixels = preprocess(image, _AS_IMAGENET_C, "native" if already_framed else "model", photos.white_level)
     seed = zlib.crc32(f"{photos.photo(index)}/{name}/{severity}".encode(errors="backslashreplace"))
     with _loading:
@@ -72,7 +73,7 @@ def corrupt(photos: Domain, index: int, name: str, severity: int) -> Image.Image
     corrupted = np.asarray(function(Image.fromarray(pixels), severity, **options)).astype(np.uint8)
     saved = io.BytesIO()
     Image.fromarray(corrupted).save(saved, "JPEG", quality=85)  # as the official files were
-    return open_image(io.BytesIO(saved.getvalue()))
+    return open_bytes(saved.getvalue())
 
 
 class _NumpyOfOneThread(threading.local):

@@ -1,6 +1,7 @@
 """Resizes and crops an image as the checkpoint's own library does. The pixels stay uint8: the device normalises."""
 
 import contextlib
+import math
 import threading
 
 import numpy as np
@@ -8,6 +9,7 @@ from PIL import Image
 
 from dptta_jax.data.decode import as_displayed, check_size
 from dptta_jax.data.depth import Depth, scaled
+from dptta_jax.data.resample import Geometry, resized_crop, size_of
 from dptta_jax.errors import BadImage
 from dptta_jax.inputs import InputSpec
 
@@ -26,14 +28,19 @@ def preprocess(
         image = scaled(image, Depth(), white_level) if image.dtype.itemsize > 1 else image
         if image.shape == inputs.shape and (not resizes or inputs.size_before_crop == size):
             return image
-        image = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
-    check_size(*image.size)
-    with _one_large_image if image.width * image.height > _LARGE else contextlib.nullcontext():
-        image = as_displayed(image, inputs.shape[2], white_level)
-        if resizes or image.width < inputs.width or image.height < inputs.height:
-            image = _resized(image, inputs, *(inputs.size_before_crop if resizes else size))
-        left, top = _margin(image.width - inputs.width, inputs), _margin(image.height - inputs.height, inputs)
-        return np.asarray(image.crop((left, top, left + inputs.width, top + inputs.height))).reshape(inputs.shape)
+        if not image.shape[2:] == inputs.shape[2:] == (3,):
+            image = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
+    check_size(*size_of(image))
+    with _one_large_image if math.prod(size_of(image)) > _LARGE else contextlib.nullcontext():
+        if isinstance(image, Image.Image):
+            image = as_displayed(image, inputs.shape[2], white_level)
+        width, height = own_size = size_of(image)
+        if resizes or width < inputs.width or height < inputs.height:
+            width, height = _resized(own_size, inputs, *(inputs.size_before_crop if resizes else size))
+        left, top = _margin(width - inputs.width, inputs), _margin(height - inputs.height, inputs)
+        box = (left, top, left + inputs.width, top + inputs.height)
+        kernel = Image.Resampling[inputs.interpolation.upper()]
+        return resized_crop(image, Geometry(own_size, (width, height), box, kernel)).reshape(inputs.shape)
 
 
 def _margin(excess: int, inputs: InputSpec) -> int:
@@ -41,15 +48,16 @@ def _margin(excess: int, inputs: InputSpec) -> int:
     return int(excess / 2) if inputs.crop_rounds_down or excess < 0 else round(excess / 2)
 
 
-def _resized(image: Image.Image, inputs: InputSpec, height: int, width: int) -> Image.Image:
+def _resized(own_size: tuple[int, int], inputs: InputSpec, height: int, width: int) -> tuple[int, int]:
+    own_width, own_height = own_size
     if not inputs.squash:
         if height != width:  # timm rounds for an oblong model, and truncates for a square one
-            ratio = min(image.height / height, image.width / width)
-            height, width = round(image.height / ratio), round(image.width / ratio)
-        elif image.width <= image.height:
-            height = int(width * image.height / image.width)
+            ratio = min(own_height / height, own_width / width)
+            height, width = round(own_height / ratio), round(own_width / ratio)
+        elif own_width <= own_height:
+            height = int(width * own_height / own_width)
         else:
-            width = int(height * image.width / image.height)
+            width = int(height * own_width / own_height)
     if width * height > _LARGE:
-        raise BadImage(f"{image.width} × {image.height} pixels is too long and thin to resize; crop it")
-    return image.resize((width, height), Image.Resampling[inputs.interpolation.upper()])
+        raise BadImage(f"{own_width} × {own_height} pixels is too long and thin to resize; crop it")
+    return width, height

@@ -1,6 +1,5 @@
 """`tfds:NAME[:SPLIT]`: a prepared TensorFlow Datasets data set. Nothing is ever downloaded here."""
 
-import io
 import os
 import re
 import shlex
@@ -19,7 +18,7 @@ from dptta_jax.data.catalog import (
     one_by_one,
 )
 from dptta_jax.data.classes import ClassIndex
-from dptta_jax.data.decode import open_image
+from dptta_jax.data.decode import open_bytes
 from dptta_jax.data.disk import lost, origins_within
 from dptta_jax.data.imagenet import subset_named
 from dptta_jax.data.tfds_shards import ArrayRecords, TFRecords
@@ -119,9 +118,7 @@ def _domain(builder: Any, split: str | None, labelling: Labelling, notes: list[s
     def stored(index: int) -> bytes:
         return b"".join(features(positions[index])[image_key].bytes_list.value[:1])
 
-    return Domain(
-        files, np.array(labels), lambda index: open_image(io.BytesIO(stored(index))), stored, origins[list(positions)]
-    )
+    return Domain(files, np.array(labels), lambda index: open_bytes(stored(index)), stored, origins[list(positions)])
 
 
 def _records(builder: Any, split: str | None) -> tuple[TFRecords | ArrayRecords, np.ndarray]:

@@ -1,5 +1,6 @@
 """Files as people save them give the same pixels as clean ones."""
 
+import io
 import struct
 import zlib
 
@@ -7,13 +8,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from dptta_jax.data import jpeg, resample
 from dptta_jax.data.classes import ClassIndex
 from dptta_jax.data.loader import load_batches, read_image
 from dptta_jax.data.order import arrange
 from dptta_jax.data.preprocess import preprocess
 from dptta_jax.data.sources import choose_visits, open_catalog
 from dptta_jax.inputs import InputSpec
-from tests.data.samples import INPUTS, domain_of
+from tests.data.samples import INPUTS, domain_of, encoded
 from tests.helpers import random_images, write_class_folders
 
 COLOUR = Image.fromarray(random_images(1)[0])
@@ -39,6 +41,7 @@ ROTATED[0x0112] = 6
             for kind in ("png", "tif")
         ],
         ("turned.png", COLOUR.rotate(90), {"exif": ROTATED}, COLOUR, 0),
+        ("turned.jpg", COLOUR.rotate(90), {"exif": ROTATED, "quality": 100, "subsampling": 0}, COLOUR, 3),
         ("turned.tif", COLOUR.rotate(90), {"exif": ROTATED}, COLOUR, 0),
         *[(name, COLOUR, {"format": "PNG"}, COLOUR, 0) for name in ("wrong.jpg", "wrong.dat", "no_extension")],
     ],
@@ -93,3 +96,26 @@ def test_the_loader_decodes_only_what_is_needed_and_only_a_little_ahead(tmp_path
     batches.close()
     assert real.tolist() == [True] * 16 + [False] * 48 and not images[16:].any()
     assert len(decoded) <= 3 * 16
+
+
+@pytest.mark.parametrize(
+    ("size", "kernel", "fraction"),
+    [((224, 224), "bicubic", 0.9), ((301, 260), "bilinear", 0.875), ((64, 500), "lanczos", 1), ((700, 224), "box", 1)],
+)
+def test_a_size_that_recurs_is_resized_by_numba_to_the_very_same_pixels(monkeypatch, size, kernel, fraction):
+    pytest.importorskip("numba")
+    inputs = InputSpec(224, 224, (0.5,) * 3, (0.5,) * 3, kernel, fraction, squash=kernel == "box")
+    harshest = np.random.default_rng(1).choice(np.uint8([0, 1, 128, 255]), (*size, 3))
+    expected = preprocess(harshest, inputs)
+    monkeypatch.setattr(resample, "_RECURS", 0)
+    preprocess(harshest, inputs)
+    monkeypatch.delattr(resample, "_by_pillow")
+    np.testing.assert_array_equal(preprocess(harshest, inputs), expected)
+
+
+@pytest.mark.parametrize("options", [{"subsampling": 0}, {"subsampling": 1}, {"quality": 85}, {"progressive": True}])
+def test_the_fast_extra_decodes_a_jpeg_as_pillow_does(options):
+    pytest.importorskip("simplejpeg")
+    data = encoded(np.random.default_rng(0).integers(0, 256, (37, 51, 3), np.uint8), "JPEG", **options)
+    np.testing.assert_array_equal(jpeg.plain_jpeg(data), Image.open(io.BytesIO(data)))
+    assert jpeg.plain_jpeg(data[:-40]) is None
