@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -55,7 +56,7 @@ def _name_stretches(axes: Axes, parts: list[tuple[str, int]]) -> None:
         axes.axvline(edge, color="#e4e4e4", linewidth=0.8, zorder=0)
     axes.set_xlim(0, edges[-1])
     top, names = axes.secondary_xaxis("top"), [canvas.short(name) for name, _ in parts]
-    slant = {"rotation": 50, "ha": "left", "rotation_mode": "anchor"} if len(parts) > 2 else {}
+    slant: dict[str, Any] = {"rotation": 50, "ha": "left", "rotation_mode": "anchor"} if len(parts) > 2 else {}
     top.set_xticks(((edges[:-1] + edges[1:]) / 2)[::every], names[::every], fontsize=8, **slant)
     top.tick_params(length=2 * (every > 1))
     top.spines["top"].set_visible(False)
