@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from dptta_jax.inputs import InputSpec
 from dptta_jax.models.architectures.interface import IMAGENET, Architecture, Renames, Spec
-from dptta_jax.models.layers import ACTIVATION, ACTIVATIONS, Conv, LayerNorm, Linear, PatchConv, gelu
+from dptta_jax.models.convolutions import Conv, PatchConv
+from dptta_jax.models.layers import ACTIVATION, ACTIVATIONS, LayerNorm, Linear, gelu
 from dptta_jax.models.settings import COUNT, DEPTHS, EPS, FLAG, NUMBER, TEXT, Settings, one_of
 from dptta_jax.output import Output
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from dptta_jax.inputs import InputSpec
 from dptta_jax.models.architectures.interface import IMAGENET, Architecture, Renames, Spec
-from dptta_jax.models.layers import ACTIVATION, ACTIVATIONS, Conv, FrozenBatchNorm, GroupNorm, Linear
+from dptta_jax.models.convolutions import Conv
+from dptta_jax.models.layers import ACTIVATION, ACTIVATIONS, FrozenBatchNorm, GroupNorm, Linear
 from dptta_jax.models.settings import COUNT, DEPTHS, FLAG, Settings, one_of
 from dptta_jax.output import Output
 

@@ -12,7 +12,8 @@ import numpy as np
 from dptta_jax.inputs import InputSpec
 from dptta_jax.models.architectures.interface import IMAGENET, Architecture, Renames, Spec
 from dptta_jax.models.attention import Attention
-from dptta_jax.models.layers import ACTIVATION, LayerNorm, Linear, Mlp, PatchConv, weight_init
+from dptta_jax.models.convolutions import PatchConv
+from dptta_jax.models.layers import ACTIVATION, LayerNorm, Linear, Mlp, weight_init
 from dptta_jax.models.settings import COUNT, DEPTHS, EPS, FLAG, RATIO, SIZE, Settings, one_of
 from dptta_jax.output import Output
 

@@ -12,7 +12,8 @@ import numpy as np
 from dptta_jax.inputs import InputSpec
 from dptta_jax.models.architectures.interface import Architecture, Renames, Spec
 from dptta_jax.models.attention import Attention, fused_attention_works
-from dptta_jax.models.layers import ACTIVATION, LayerNorm, Linear, Mlp, PatchConv, weight_init
+from dptta_jax.models.convolutions import PatchConv
+from dptta_jax.models.layers import ACTIVATION, LayerNorm, Linear, Mlp, weight_init
 from dptta_jax.models.settings import COUNT, DEPTH, EPS, FLAG, NUMBER, OUTPUTS, RATIO, Settings, one_of
 from dptta_jax.output import Output
 
