@@ -26,7 +26,7 @@ from dptta_jax.models.hub import checkpoint_folder
 from dptta_jax.models.loading import load_layout, load_model
 from dptta_jax.models.weights import parameter_shapes
 from dptta_jax.trees import named_leaves
-from tests.models.variants import EXPECTED, IMAGES, VARIANTS, Variant, output_of
+from tests.models.variants import EXPECTED, IMAGES, VARIANTS, Variant, output_of, timm_config
 
 REAL = (
     "google/vit-base-patch16-224",
@@ -81,10 +81,12 @@ def library_saves(scratch: Path) -> Iterator[tuple[str, Callable[[Path], object]
     """Checkpoints as the libraries themselves write them."""
     grey = timm.create_model("resnet10t", in_chans=1, num_classes=3, zero_init_last=False)
     yield "greyscale by timm", lambda folder: timm.models.save_for_hf(grey, folder, safe_serialization=True)
-    timm.models.save_for_hf(timm.create_model("resnet10t"), scratch / "plain", safe_serialization=True)
+    plain = Variant(timm_config("resnet10t") | {"model_args": None}).write(scratch / "plain")
     auto = transformers.AutoModelForImageClassification
-    yield "timm through transformers", auto.from_pretrained(scratch / "plain").save_pretrained
-    for name in (name for name in VARIANTS if re.fullmatch(r"transformers \w+|.* dinov2 gated|.*s deit distilled", name)):
+    yield "timm through transformers", auto.from_pretrained(plain).save_pretrained
+    for name in (
+        name for name in VARIANTS if re.fullmatch(r"transformers \w+|.* dinov2 gated|.*s deit distilled", name)
+    ):
         source = VARIANTS[name].write(scratch / f"unsharded {name}")
 
         def in_shards(folder: Path, source: str = source) -> None:
@@ -106,12 +108,17 @@ def check_timm_names(scratch: Path) -> None:
         ours = {}
         for parameter, leaf in named_leaves(parameter_shapes(layout)).items():
             keys = layout.stored_as(parameter)
-            ours |= dict.fromkeys(keys, layout.spec.parts(parameter, np.broadcast_to(0, leaf.shape), len(keys))[0].shape)
+            ours |= dict.fromkeys(
+                keys, layout.spec.parts(parameter, np.broadcast_to(0, leaf.shape), len(keys))[0].shape
+            )
         theirs = {key: tuple(value.shape) for key, value in model.state_dict().items() if "num_batches" not in key}
         assert ours == theirs, (name, set(ours.items()) ^ set(theirs.items()))
         for layer, module in model.named_modules():
             is_norm = bool(re.fullmatch(r"(Layer|Batch|Group|Rms|Simple)Norm(2d)?", type(module).__name__))
-            assert f"{layer}.weight" not in ours or is_norm == (layout.spec.norm_depth(layer) is not None), (name, layer)
+            assert f"{layer}.weight" not in ours or is_norm == (layout.spec.norm_depth(layer) is not None), (
+                name,
+                layer,
+            )
             assert not hasattr(module, "num_heads") or module.num_heads in np.ravel(layout.spec.heads), (name, layer)
     print(f"{len(names)} of timm's architectures have the tensors and norms that we expect")
 
@@ -121,7 +128,9 @@ def check_real(photos: Path, scratch: Path) -> list[float]:
     for number, size in enumerate(PHOTO_SIZES):
         Image.open(paths[number]).convert("RGB").resize(size).save(scratch / f"{number}.jpg")
     images = [Image.open(scratch / f"{number}.jpg") for number in range(len(PHOTO_SIZES))]
-    transformers.AutoModelForImageClassification.from_pretrained(HEADLESS, num_labels=10).save_pretrained(scratch / "head")
+    transformers.AutoModelForImageClassification.from_pretrained(HEADLESS, num_labels=10).save_pretrained(
+        scratch / "head"
+    )
     (scratch / "head/preprocessor_config.json").write_bytes(
         (checkpoint_folder(HEADLESS) / "preprocessor_config.json").read_bytes()
     )
@@ -139,7 +148,9 @@ def main(scratch: Path) -> bool:
     torch.manual_seed(0)
     if options.photos:
         return all(error < 1e-3 for error in check_real(options.photos, scratch))
-    found = {name: compare(name, each.write(scratch / name), IMAGES, each.image_size) for name, each in VARIANTS.items()}
+    found = {
+        name: compare(name, each.write(scratch / name), IMAGES, each.image_size) for name, each in VARIANTS.items()
+    }
     if options.record:
         np.savez(EXPECTED, **{name: logits for name, (logits, _) in found.items()})
     for name, save in library_saves(scratch):

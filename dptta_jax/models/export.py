@@ -52,7 +52,7 @@ def export_model(
 
 def _tensors(model: Model, adapted: dict[str, np.ndarray], path: Path) -> Iterator[tuple[str, np.ndarray]]:
     """Those of one file."""
-    in_memory = {}
+    in_memory: dict[str, tuple[str, np.ndarray, bool]] = {}
     for name, loaded in named_leaves(model.params).items():
         keys = model.layout.stored_as(name)
         parts = model.layout.spec.parts(name, np.asarray(adapted.get(name, loaded)), len(keys))

@@ -25,7 +25,7 @@ def find_file(model: str, file: str) -> Path | None:
     """None if the checkpoint lacks it, or if the hub is out of reach and the cache lacks it."""
     path = checkpoint_folder(model) / file
     if not path.is_file() and not _local_folder(model):
-        import huggingface_hub
+        import huggingface_hub.errors
 
         with _explained(model), contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
             huggingface_hub.hf_hub_download(model, file, revision=path.parent.name)  # from the config's own commit

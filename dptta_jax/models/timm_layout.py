@@ -21,7 +21,7 @@ def timm_layout(config: Settings, image_size: int | None) -> Layout:
     if image_size:
         config = Settings(_resized(config.values, image_size, architecture.timm_fixes_size), config.where)
     preprocessing = config.section("pretrained_cfg") if "pretrained_cfg" in config.values else config
-    implied = {key: config.values[key] for key in ("num_classes", "global_pool") if key in config.values}
+    implied = {key: value for key, value in config.values.items() if key in ("num_classes", "global_pool")}
     args = config.section("model_args").over(implied).over({"img_size": preprocessing.get("input_size", SIZE)})
     outputs = (args if "num_classes" in args.values else preprocessing).get("num_classes", OUTPUTS)
     spec, inputs = architecture.from_timm(found, args, outputs), _inputs(preprocessing, args, image_size)

@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors into a model's parameters, and refuses any that do not fit."""
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,20 @@ import numpy as np
 
 from dptta_jax.errors import UserError, listed, printable
 from dptta_jax.inputs import InputSpec
+from dptta_jax.models.architectures.interface import Spec
 from dptta_jax.models.layout import Layout
 from dptta_jax.models.shards import Shards, opened
 from dptta_jax.trees import PyTree, map_named, named_leaves
 
 
 def parameter_shapes(layout: Layout) -> PyTree:
-    images = jax.ShapeDtypeStruct((1, *layout.inputs.shape), jnp.float32)
-    init = layout.spec.build(jnp.float32).init
-    return jax.eval_shape(init, jax.ShapeDtypeStruct((2,), jnp.uint32), images)["params"]
+    return _shapes(layout.spec, layout.inputs.shape)
+
+
+@functools.lru_cache(maxsize=16)
+def _shapes(spec: Spec, image_shape: tuple[int, ...]) -> PyTree:
+    key, images = jax.ShapeDtypeStruct((2,), jnp.uint32), jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
+    return jax.eval_shape(spec.build(jnp.float32).init, key, images)["params"]
 
 
 def read_weights(shards: Shards, layout: Layout, wanted: InputSpec, dtype: Any) -> PyTree:

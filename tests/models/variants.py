@@ -1,6 +1,7 @@
 """Small random checkpoints of each supported kind. tools/check_against_pytorch.py records their expected logits."""
 
 import dataclasses
+import functools
 import json
 import math
 import zlib
@@ -59,12 +60,27 @@ def random_tensor(name, shape):
     return np.exp(0.3 * noise) if name.endswith(("weight", "running_var")) else 0.5 * noise
 
 
+@functools.cache
+def _quick_options():
+    """XLA's older CPU code generator compiles these small models in a third of the time, where it still exists."""
+    options = {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return None
+    return options
+
+
+def jit(function):
+    return jax.jit(function, compiler_options=_quick_options())
+
+
 def output_of(model, images=IMAGES):
     pixels = np.stack([preprocess(image, model.layout.inputs) for image in images])
-    return jax.jit(model.predictor())(model.params, pixels)
+    return jit(model.predictor())(model.params, pixels)
 
 
-def timm(architecture, size=(32, 32), preprocessing=(), **args):
+def timm_config(architecture, size=(32, 32), preprocessing=(), **args):
     usual = {"input_size": [3, *size], "crop_pct": 0.9, "mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.4]}
     usual |= {"interpolation": "bicubic", "crop_mode": "center"} | dict(preprocessing)
     return {"architecture": architecture, "num_classes": 3, "model_args": args, "pretrained_cfg": usual}
@@ -72,33 +88,33 @@ def timm(architecture, size=(32, 32), preprocessing=(), **args):
 
 def timm_vit(architecture="vit_tiny_patch16_224", **more):
     sizes = {"img_size": 16, "patch_size": 8, "embed_dim": 8, "depth": 2, "num_heads": 2}
-    return timm(architecture, (16, 16), **sizes | more)
+    return timm_config(architecture, (16, 16), **sizes | more)
 
 
 def timm_convnext(architecture, **more):
-    return timm(architecture, (64, 64), depths=[1, 1, 1, 1], dims=[8, 8, 8, 16], **more)
+    return timm_config(architecture, (64, 64), depths=[1, 1, 1, 1], dims=[8, 8, 8, 16], **more)
 
 
 def timm_resnet(architecture, channels=(8, 8, 8, 16), size=(36, 36), **more):
-    return timm(architecture, size, layers=[1] * len(channels), channels=channels, **more)
+    return timm_config(architecture, size, layers=[1] * len(channels), channels=channels, **more)
 
 
 def timm_swin(size, **more):
     sizes = {"img_size": size, "embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 4, "patch_size": 2}
-    return timm("swin_tiny_patch4_window7_224", size, **sizes | more)
+    return timm_config("swin_tiny_patch4_window7_224", size, **sizes | more)
 
 
-def transformers(model_type, **settings):
+def transformers_config(model_type, **settings):
     return {"model_type": model_type, "id2label": {"0": "ant", "1": "bee", "2": "cat"}} | settings
 
 
 def transformers_vit(model_type="vit", **more):
     sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
-    return transformers(model_type, **sizes | {"image_size": 16, "patch_size": 8} | more)
+    return transformers_config(model_type, **sizes | {"image_size": 16, "patch_size": 8} | more)
 
 
 def transformers_convnet(model_type, **more):
-    return transformers(model_type, **{"depths": [1, 2], "hidden_sizes": [8, 16], "num_stages": 2} | more)
+    return transformers_config(model_type, **{"depths": [1, 2], "hidden_sizes": [8, 16], "num_stages": 2} | more)
 
 
 def processor(family, **settings):
@@ -136,12 +152,14 @@ VARIANTS = {
     "transformers one logit": Variant(
         transformers_vit(id2label={"0": "fracture"}, num_hidden_layers=1), _VIT | {"do_rescale": False, "image_std": 99}
     ),
-    "transformers deit": Variant(transformers_vit("deit", architectures=["DeiTForImageClassification"]), _DEIT | {"do_resize": False}),
+    "transformers deit": Variant(
+        transformers_vit("deit", architectures=["DeiTForImageClassification"]), _DEIT | {"do_resize": False}
+    ),
     "transformers deit distilled": Variant(transformers_vit("deit", architectures=_TEACHER), _DEIT),
     "transformers dinov2": Variant(transformers_vit("dinov2", image_size=40), _BIT, unused=_MASK_TOKEN),
     "transformers dinov2 gated": Variant(transformers_vit("dinov2", use_swiglu_ffn=True), _BIT, 24, unused=_MASK_TOKEN),
-    "transformers swin": Variant(transformers("swin", **_SWIN, layer_norm_eps=0.01), _VIT),
-    "transformers swin padded": Variant(transformers("swin", **_SWIN), _VIT, image_size=22),
+    "transformers swin": Variant(transformers_config("swin", **_SWIN, layer_norm_eps=0.01), _VIT),
+    "transformers swin padded": Variant(transformers_config("swin", **_SWIN), _VIT, image_size=22),
     "transformers convnext": Variant(transformers_convnet("convnext", layer_norm_eps=0.01), _CONVNEXT),
     "transformers convnextv2": Variant(transformers_convnet("convnextv2"), _CONVNEXT, image_size=16),
     "transformers resnet": Variant(

@@ -39,7 +39,7 @@ class DistilledSpec(vit.ViTSpec):
 def from_timm(name: re.Match[str], args: Settings, outputs: int) -> vit.ViTSpec:
     third = {"no_embed_class": True, "init_values": 1e-6} if name["third"] else {}
     spec = vit.from_timm(name, args.over(third), outputs)
-    return DistilledSpec(**vars(spec) | {"prefix": _TWO_TOKENS}) if name["distilled"] else spec
+    return dataclasses.replace(DistilledSpec(**vars(spec)), prefix=_TWO_TOKENS) if name["distilled"] else spec
 
 
 def from_transformers(config: Settings, outputs: int) -> tuple[vit.ViTSpec, Renames]:
@@ -52,7 +52,7 @@ def from_transformers(config: Settings, outputs: int) -> tuple[vit.ViTSpec, Rena
 
 
 ARCHITECTURE = Architecture(
-    timm_names=rf"deit(?P<third>3)?_{vit.SIZE_AND_PATCH}_\d+",
+    timm_names=rf"deit(?P<third>3)?_{vit.SIZE}(?P<distilled>_distilled)?_{vit.PATCH}_\d+",
     from_timm=from_timm,
     model_types=("deit",),
     from_transformers=from_transformers,

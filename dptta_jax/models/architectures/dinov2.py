@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -43,7 +44,7 @@ def from_transformers(config: Settings, outputs: int) -> tuple[Dinov2Spec, Renam
     side = config.get("image_size", SIDE, 224) // spec.patch_size
     if not side:
         config.refuse("image_size is smaller than patch_size")
-    changes = {"hidden": hidden, "layer_scale": True, "stored_grid": (side, side)}
+    changes: dict[str, Any] = {"hidden": hidden, "layer_scale": True, "stored_grid": (side, side)}
     if gated:  # two thirds as many units, rounded up to 8, each with its gate
         changes |= {"hidden": 2 * 8 * -(-int(hidden * 2 / 3) // 8), "activation": "swiglu"}
     block, layer = r"blocks\.(\d+)\.", r"dinov2.encoder.layer.\1."
@@ -58,7 +59,7 @@ def from_transformers(config: Settings, outputs: int) -> tuple[Dinov2Spec, Renam
 
 
 ARCHITECTURE = Architecture(
-    timm_names=rf"vit_{vit.SIZE_AND_PATCH}(?P<registers>_reg4)?_dinov2",
+    timm_names=rf"vit_{vit.SIZE}_{vit.PATCH}(?P<registers>_reg4)?_dinov2",
     from_timm=from_timm,
     model_types=("dinov2",),
     from_transformers=from_transformers,

@@ -18,7 +18,7 @@ from dptta_jax.models.settings import COUNT, DEPTHS, EPS, FLAG, RATIO, SIZE, Set
 from dptta_jax.output import Output
 
 _SIZES = {"tiny": (96, 6), "small": (96, 18), "base": (128, 18), "large": (192, 18)}  # width, third stage's blocks
-_S3 = {
+_S3: dict[str, dict[str, Any]] = {
     "tiny": {"window_size": [7, 7, 14, 7]},
     "small": {"window_size": [14, 14, 14, 7]},
     "base": {"window_size": [7, 7, 14, 7], "embed_dim": 96, "depths": [2, 2, 30, 2], "num_heads": [3, 6, 12, 24]},

@@ -25,7 +25,7 @@ SIZES = {  # width, depth, heads
     "large": (1024, 24, 16),
     "huge": (1280, 32, 16),
 }
-SIZE_AND_PATCH = rf"(?P<size>{'|'.join(SIZES)})(?P<distilled>_distilled)?_patch(?P<patch>[1-9]\d?)"
+SIZE, PATCH = rf"(?P<size>{'|'.join(SIZES)})", r"patch(?P<patch>[1-9]\d?)"  # parts of timm's names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +131,7 @@ class ViT(nn.Module):
     def _tokens(self, images: jax.Array) -> jax.Array:
         spec = self.spec
         patches = PatchConv(spec.width, spec.patch_size, self.dtype, name="patch_embed.proj")(images)
-        positions = spec.positions(self, patches.shape[1:3])
+        positions = spec.positions(self, (patches.shape[1], patches.shape[2]))
         x = patches.reshape(len(images), -1, spec.width)
         prefix = [
             self.param(name, weight_init, (1, count, spec.width)).repeat(len(x), 0) for name, count in spec.prefix
@@ -208,7 +208,7 @@ def from_transformers(config: Settings, outputs: int, root: str = "vit") -> tupl
 
 
 ARCHITECTURE = Architecture(
-    timm_names=rf"vit_{SIZE_AND_PATCH}_\d+",
+    timm_names=rf"vit_{SIZE}_{PATCH}_\d+",
     from_timm=from_timm,
     model_types=("vit",),
     from_transformers=from_transformers,
