@@ -80,7 +80,8 @@ def check(classifier: Classifier, config: Config, own: Method | None = None) -> 
 def public_stream(source: str, model: Model, batch_size: int, data: DataConfig) -> Stream:
     """Its shuffle does not follow `seed`, so that all seeds share what is prepared, and one compiled step."""
     try:
-        catalog = open_catalog(source, class_index(model), labels="none", tfds_dir=data.tfds_dir)
+        reading = data.model_dump(include={"tfds_dir", "white_level"})
+        catalog = open_catalog(source, class_index(model), labels="none", **reading)
         visits = choose_visits(catalog, "clean" if catalog.has_severities else "all", 1)
     except UserError as error:
         raise UserError(f"public_data (or method.fisher_data) needs clean images. {error}") from None

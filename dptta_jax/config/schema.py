@@ -46,8 +46,9 @@ class DataConfig(Record, frozen=True):
     corruptions: str = option("all", TEXT, "all, tuning (the held-out data), or a list such as fog,clean,snow.")
     severity: int = option(5, whole(1, 5), "Of the corruptions.")
     domains: str | None = option(None, TEXT, "Takes your folder's subfolders as domains: all, or a list such as a,b.")
-    labels: str = option("auto", TEXT, "folders, none, or a CSV of file and label. auto: folders, if they are classes.")
-    classes: str | None = option(None, TEXT, "The classes in play: all, imagenet_r, or a list. Unset: the data set's.")
+    labels: str = option("auto", TEXT, "folders, none, or a table of files and labels. auto: folders, if classes.")
+    classes: str | None = option(
+        None, TEXT, "The classes in play: all, imagenet_r, imagenet_a, or a list. Unset: the data set's.")
     clean: str | None = option(None, TEXT, "The source of the domain `clean`, such as ImageNet's validation folder.")
     generate: bool = option(False, FLAG, "Generates ImageNet-C's corruptions on a source of clean images.")
     tfds_dir: str | None = option(None, TEXT, "Where TFDS data is prepared. Unset: TFDS_DATA_DIR or its own default.")
@@ -57,6 +58,13 @@ class DataConfig(Record, frozen=True):
     order: str = option("sequential", one_of(ORDERS), "How domains, severities and classes follow each other.")
     concentration: float = option(0.1, POSITIVE, "Dirichlet's α for order=imbalanced: smaller is more skewed.", ORDER)
     rounds: int = option(1, whole(1, 1000), "Passes over all domains. σ grows to pay for the repeats.")
+    file_column: str | None = option(None, TEXT, "The labels file's column of files: a heading, or a place from 1.")
+    label_column: str | None = option(None, TEXT, "The labels file's column of labels: a heading, or a place from 1.")
+    allow_absent: bool = option(False, FLAG, "Counts the labels file's rows for absent files, in place of stopping.")
+    class_names: str | None = option(
+        None, TEXT, "A file or list of names in the model's order, or sorted for the folders'. Unset: the model's.")
+    white_level: int | None = option(
+        None, whole(1, 2**31 - 1), "The value of white in deep images that do not declare it: 4095 for 12 bits.")
 
 
 class MethodConfig(Record, frozen=True, extra="allow"):

@@ -89,10 +89,6 @@ class Catalog:
     generated: bool = False
     notes: list[str] = dataclasses.field(default_factory=list)
 
-    @property
-    def classes(self) -> str | None:
-        return self.labelling.mask
-
 
 def one_by_one(domain: Callable[[str, int], Domain]) -> Callable[[Sequence[Request]], list[Domain]]:
     return lambda requests: [domain(name, severity) for name, severity in requests]

@@ -1,6 +1,7 @@
 """From the names that people give classes to the model's own numbering."""
 
 import functools
+import os
 import re
 import unicodedata
 from collections import defaultdict
@@ -62,14 +63,15 @@ class ClassIndex:
             _grouped((i, _plain(name)) for name, found in tier.items() for i in found) for tier in self._exact
         ]
 
-    def with_names_from(self, path: str | Path) -> "ClassIndex":
-        """`path` has the classes' names in the model's order, one on a line."""
-        names = [line.strip() for line in split_lines(read_text(Path(path))) if line.strip()]
-        names = [name[1:-1] if re.fullmatch(r'"[^"]+"', name) else name for name in names]
+    def with_names(self, given: str) -> "ClassIndex":
+        """`given` is the classes' names in the model's order: a file with one on a line, or a comma-separated list."""
+        is_list = "," in given and not os.path.isfile(os.path.expanduser(given))
+        parts = map(str.strip, given.split(",") if is_list else split_lines(read_text(Path(given))))
+        names = [name[1:-1] if re.fullmatch(r'"[^"]+"', name) else name for name in parts if name]
         if len(names) != self.num_classes:
             raise UserError(
-                f"{path} has {len(names)} names and the model {self.num_classes} classes. "
-                f"Set data.class_names to a file with one name a line, in the model's order, or to {SORTED}."
+                f"data.class_names has {len(names)} names and the model {self.num_classes} classes. "
+                "Give a file with one name a line, in the model's order, and no heading."
             )
         return ClassIndex(self.num_classes, names)
 

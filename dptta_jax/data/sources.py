@@ -54,7 +54,7 @@ def open_catalog(
         LabelOptions(labels, file_column, label_column, class_names, allow_absent),
     )
     if class_names and class_names != SORTED:
-        classes = classes.with_names_from(class_names)
+        classes = classes.with_names(class_names)
     if is_demo(source):
         catalog = demo_catalog(source.partition(":")[2] or "test", classes)
     elif source.startswith("tfds:"):

@@ -13,6 +13,7 @@ from dptta_jax.config.recipe import make_recipe
 from dptta_jax.config.schema import Config, DataConfig
 from dptta_jax.data import identity
 from dptta_jax.data.catalog import NO_LABEL, Catalog
+from dptta_jax.data.copies import copies_warning
 from dptta_jax.data.demo import is_demo
 from dptta_jax.data.order import Stream, arrange
 from dptta_jax.data.sources import Visit, check_exists, choose_visits, open_catalog, with_clean_domain
@@ -58,6 +59,7 @@ class Planner:
         self._source, self._stream = functools.cache(_open), functools.cache(_arrange)
         self._classifier, self._check = functools.cache(Classifier.of), functools.cache(build.check)
         self._public, self._shared = functools.cache(build.public_stream), functools.cache(identity.shared_photo)
+        self._copies = functools.cache(copies_warning)
         self._hashes: dict[tuple[Visit, ...], str] = {}
 
     def trial(self, given: Config, in_sweep: bool = False) -> Trial:
@@ -70,7 +72,7 @@ class Planner:
         config, public = recipe.config, None
         self._check(classifier, build.step_config(config))
         if config.public_data:
-            reading = DataConfig(shuffle=config.data.shuffle, tfds_dir=config.data.tfds_dir)
+            reading = DataConfig(**config.data.model_dump(include={"shuffle", "tfds_dir", "white_level"}))
             public = self._public(config.public_data, model, config.batch_size, reading)
             if config.mode == "dp":
                 self._check_is_public(public, stream, config)
@@ -78,7 +80,8 @@ class Planner:
         unread = (*_unread_data_fields(config, catalog), *(() if in_sweep else _unread_fields(given, config)))
         hashes = self._hash(stream), self._hash(public) if public else ""
         trial = Trial("", recipe, classifier, catalog, stream, hashes[0], public, hashes[1])
-        trial = dataclasses.replace(trial, earlier=self._earlier(config.model), unread=unread)
+        copies = self._copies(stream) if config.mode == "dp" else None
+        trial = dataclasses.replace(trial, earlier=self._earlier(config.model), unread=unread, copies=copies)
         tuned_here = recipe.choice and recipe.choice.preset.tuned_on == source_name(config.data.source)
         return trial.with_caveat(TUNED_ON_THE_STREAM) if tuned_here else trial
 
@@ -100,17 +103,16 @@ class Planner:
 
 
 def _open(model: Model, data: DataConfig) -> _Source:
-    index = class_index(model)
-    open_source = functools.partial(open_catalog, classes=index, tfds_dir=data.tfds_dir)
-    catalog = open_source(
-        data.source, labels=data.labels, split_into_domains=bool(data.domains), generate=data.generate
-    )
+    shared = data.model_dump(include={"tfds_dir", "class_names", "white_level"})
+    own = data.model_dump(include={"labels", "file_column", "label_column", "allow_absent", "generate"})
+    open_source = functools.partial(open_catalog, classes=class_index(model), **shared)
+    catalog = open_source(data.source, split_into_domains=bool(data.domains), **own)
     if data.clean:
         catalog = with_clean_domain(catalog, open_source(data.clean))
     visits = choose_visits(
         catalog, data.domains or data.corruptions, data.severity, data.order == "gradual", data.rounds
     )
-    mask = data.classes or catalog.classes or "all"
+    index, mask = catalog.labelling.classes, data.classes or catalog.labelling.mask or "all"
     classes = None if mask == "all" else index.subset(mask)
     for name, domain in visits if classes else ():
         if outside := sorted(set(domain.labels.tolist()) - {NO_LABEL, *(classes or ())}):

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from dptta_jax.classifier import class_index
 from dptta_jax.data.catalog import NO_LABEL
 from dptta_jax.data.loader import read_image
 from dptta_jax.data.order import PADDING
@@ -34,7 +33,7 @@ class Tally:
 
 def write_predictions(trial: Trial, chunks: Iterable[np.ndarray], path: Path) -> Tally:
     stream, model = trial.stream, trial.model
-    names = [as_text(name) for name in class_index(model).names]
+    names = [as_text(name) for name in trial.catalog.labelling.classes.names]
     titles = [as_text(visit.name) for visit in stream.visits]
     classes = np.array(trial.classifier.classes or range(trial.classifier.num_classes))
     visits, items, labels = stream.visit.ravel(), stream.item.ravel(), stream.labels.ravel()

@@ -93,5 +93,6 @@ def _on_tuning_data(config: Config, trial: Trial) -> Config:
     )
     # How the stream's own files are laid out and labelled says nothing of these.
     kept = config.data.model_dump(include={"severity", "classes", "generate", "tfds_dir", "limit", "preprocess"})
+    kept |= config.data.model_dump(include={"class_names", "white_level"})  # these are the model's
     data = DataConfig(source=source, corruptions="tuning" if is_tree or config.data.generate else "all", **kept)
     return tuning.model_copy(update={"data": data, "model": trial.config.model})

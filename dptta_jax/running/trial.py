@@ -29,6 +29,7 @@ class Trial:
     public_hash: str = ""
     earlier: Stages = ()  # of the model's history
     unread: tuple[str, ...] = ()  # notes on the fields that were given and do nothing
+    copies: str | None = None  # a warning from the images' content: for their owner, and never for `model/`
 
     @property
     def config(self) -> Config:
@@ -47,7 +48,8 @@ class Trial:
     def notes(self) -> list[str]:
         """What the user should know. The screen and `results.json` both have all of it."""
         caveats = self.recipe.privacy["caveats"] if self.recipe.privacy else ()
-        return list(dict.fromkeys([*self.model.layout.notes, *self.catalog.notes, *self.unread, *caveats]))
+        notes = [*self.model.layout.notes, *self.catalog.notes, self.copies, *self.unread, *caveats]
+        return list(dict.fromkeys(filter(None, notes)))
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:

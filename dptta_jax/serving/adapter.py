@@ -11,7 +11,7 @@ import numpy as np
 
 from dptta_jax.adapt import health
 from dptta_jax.adapt.network import Predict
-from dptta_jax.classifier import chosen_tensors, class_index
+from dptta_jax.classifier import chosen_tensors
 from dptta_jax.config.method import method_for
 from dptta_jax.config.recipe import Recipe
 from dptta_jax.errors import UserError
@@ -52,8 +52,8 @@ class Adapter:
             each dotted name in `params`. A `predict` of your own needs it.
         **options: these fields of the command line, without `data.` or `method.`: mode, epsilon, delta,
             noise_multiplier, noise, noise_seed, max_appearances, learning_rate, clip_norm, pull, presets, public_data,
-            batch_size, seed, dtype, image_size, microbatch, preprocess, classes, and the method's own. `public_data`
-            (or `fisher_data`) may also be a list of public images.
+            batch_size, seed, dtype, image_size, microbatch, preprocess, classes, class_names, white_level, and the
+            method's own. `public_data` (or `fisher_data`) may also be a list of public images.
     """
 
     def __init__(
@@ -103,7 +103,7 @@ class Adapter:
             self._session_for(subject.prepare([]) if public is None else public)
 
     def __call__(self, images: Any, ids: Any = None) -> np.ndarray:
-        """Logits [images, classes] for uint8 HWC arrays or PIL images, which then join the stream.
+        """Logits [images, classes] for uint8 or uint16 HWC arrays or PIL images, which then join the stream.
 
         `ids` names each image's record. One that has been learnt from `max_appearances` times is answered, takes no
         slot and teaches nothing. If any image is bad, or the call is interrupted, none of its images is used.
@@ -168,7 +168,7 @@ class Adapter:
         """The name of each column of the logits; None for your own `predict`."""
         if isinstance(self._subject, OwnModel):
             return None
-        names = class_index(self._subject.model).names
+        names = self._subject.names
         return [names[index] for index in self._subject.classes or range(len(names))]
 
     def export(self, folder: str | os.PathLike[str]) -> None:

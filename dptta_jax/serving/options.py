@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ _SHARED = (
     "mode", "epsilon", "delta", "noise_multiplier", "noise", "noise_seed", "max_appearances", "learning_rate",
     "clip_norm", "pull", "presets", "public_data", "batch_size", "seed", "dtype", "image_size", "microbatch",
 )  # fmt: skip
-_OF_DATA = ("preprocess", "classes")
+_OF_DATA = ("preprocess", "classes", "class_names", "white_level")
 
 
 def adapter_config(model: Any, method: str | Method, options: dict[str, Any]) -> Config:
@@ -33,6 +34,8 @@ def adapter_config(model: Any, method: str | Method, options: dict[str, Any]) ->
         raise UserError(f"An Adapter with this method has no option {unknown[0]}. {suggestion(unknown[0], fields)}")
     fixed = {"model": model, "method.name": name, "data.source": "demo" if model == DEMO_MODEL else "calls"}
     config = Config().updated({fields[name]: value for name, value in options.items()} | fixed)
+    if (names := config.data.class_names) and os.path.isfile(os.path.expanduser(names)):
+        config = config.updated({"data.class_names": Path(names).expanduser().absolute()})
     if model is None:
         _check_own_model(config, options)
     elif model != DEMO_MODEL and Path(model).expanduser().is_dir():

@@ -13,6 +13,7 @@ from PIL import Image
 from dptta_jax.adapt.network import Predict
 from dptta_jax.classifier import Classifier, class_index
 from dptta_jax.config.schema import Config
+from dptta_jax.data.classes import SORTED
 from dptta_jax.data.preprocess import preprocess
 from dptta_jax.errors import UserError, first_line
 from dptta_jax.models.loading import load_model
@@ -26,14 +27,18 @@ class Checkpoint:
     model: Model
     classes: tuple[int, ...] | None
     preprocessing: str
+    white_level: int | None
+    names: tuple[str, ...]
 
     @classmethod
     def of(cls, config: Config) -> "Checkpoint":
         assert config.model is not None
-        model, mask = load_model(config.model, config.dtype, config.image_size), config.data.classes
-        return cls(
-            model, None if mask is None or mask == "all" else class_index(model).subset(mask), config.data.preprocess
-        )
+        model, data = load_model(config.model, config.dtype, config.image_size), config.data
+        if data.class_names == SORTED:
+            raise UserError("An Adapter has no folders to sort. Give class_names as a list or a file.")
+        index = class_index(model).with_names(data.class_names) if data.class_names else class_index(model)
+        classes = None if data.classes is None or data.classes == "all" else index.subset(data.classes)
+        return cls(model, classes, data.preprocess, data.white_level, index.names)
 
     @property
     def params(self) -> PyTree:
@@ -57,8 +62,8 @@ class Checkpoint:
         prepared = []
         for position, image in enumerate([images] if isinstance(images, Image.Image) else _several(images)):
             try:
-                prepared.append(preprocess(_checked_image(image), inputs, self.preprocessing))
-            except Exception as error:  # decoders raise all sorts
+                prepared.append(preprocess(_checked_image(image), inputs, self.preprocessing, self.white_level))
+            except (ValueError, OSError) as error:
                 raise UserError(
                     f"Image {position} is refused: {first_line(error)}. None of this call was used."
                 ) from error
@@ -118,8 +123,8 @@ def _checked_image(image: Any) -> Image.Image | np.ndarray:
     if not hasattr(image, "shape"):
         raise ValueError(f"it is a {type(image).__name__}, not a PIL image or a uint8 array")
     array = np.asarray(image)
-    if array.dtype != np.uint8:
-        raise ValueError(f"it is {array.dtype}; give uint8 pixels from 0 to 255, not normalised")
+    if array.dtype.kind != "u" or array.dtype.itemsize > 2:
+        raise ValueError(f"it is {array.dtype}; give uint8 pixels from 0 to 255, or uint16, not normalised")
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))):
         raise ValueError(f"its shape is {array.shape}; give [height, width, channels]")
     return array

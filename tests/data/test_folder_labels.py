@@ -90,11 +90,11 @@ def test_imagenets_flat_validation_folder_is_labelled(tmp_path):
 def test_imagenet_r_and_a_have_200_classes_also_as_a_domain(tmp_path, name, first):
     write_images(tmp_path, "imagenet-r/n01443537/a.png imagenet-a/n01498041/a.png")
     for catalog, _ in (opened(tmp_path / name, 1000), opened(tmp_path, 1000, domains=name)):
-        subset = ClassIndex(1000, None).subset(catalog.classes)
+        subset = ClassIndex(1000, None).subset(catalog.labelling.mask)
         assert len(subset) == 200 and wordnet_ids()[subset[0]] == first
     for catalog, _ in (opened(tmp_path, 1000), opened(tmp_path, 1000, domains="all")):
-        assert catalog.classes is None and "200 classes" in catalog.notes[-1]
-    assert opened(tmp_path / name, 200)[0].classes is None
+        assert catalog.labelling.mask is None and "200 classes" in catalog.notes[-1]
+    assert opened(tmp_path / name, 200)[0].labelling.mask is None
 
 
 def test_a_mask_by_hand_never_merges_two_classes():

@@ -1,15 +1,19 @@
 """Each kind of source and stream, from the command line."""
 
+import io
 import shutil
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from dptta_jax import UserError, noise_multiplier_for
+from dptta_jax import Adapter, UserError, noise_multiplier_for
 from dptta_jax.data.catalog import CORRUPTIONS, TUNING_CORRUPTIONS
 from dptta_jax.data.imagenet import wordnet_ids
 from tests import helpers
+from tests.data.samples import encoded
 from tests.helpers import plan, rows, run
 
 SIGMA = noise_multiplier_for(10)
@@ -49,7 +53,7 @@ def test_a_flat_unlabelled_folder_has_predictions_and_no_scores(tmp_path, tiny, 
 def test_an_imagenet_r_folder_is_masked(tmp_path, tiny):
     model = helpers.write_timm_model(tmp_path / "model", classes=1000)
     source = helpers.write_class_folders(tmp_path / "imagenet-r", 4, classes=wordnet_ids()[1:3])
-    assert run(tmp_path / "run", tiny | {"model": model, "data.source": source})["num_classes"] == 200
+    assert run(tmp_path / "run", tiny | {"model": model, "data.source": source, "mode": "source"})["num_classes"] == 200
     with pytest.raises(UserError, match="labels outside"):
         plan(tiny | {"model": model, "data.source": source, "data.classes": "1,5"})
 
@@ -61,23 +65,63 @@ def test_cifar_arrays(tmp_path, tiny, classes):
     for name in ("fog", "snow", "spatter"):
         np.save(tmp_path / f"{name}.npy", images)
     fields = tiny | {"data.source": tmp_path, "model": helpers.write_timm_model(tmp_path / "m", classes=classes)}
-    assert names(run(tmp_path / "run", fields)) == ["snow", "fog"]
+    assert names(run(tmp_path / "run", fields | {"mode": "source"})) == ["snow", "fog"]
     np.testing.assert_array_equal(plan(fields).stream.visits[0].domain.open(1), images[7])
     with pytest.raises(UserError, match="CIFAR model"):
         plan(fields | {"model": tiny["model"]})
 
 
-def test_generated_corruptions_are_seeded_and_labelled(tmp_path, tiny):
-    pytest.importorskip("imagecorruptions", exc_type=ImportError)
-    fields = tiny | {"data.source": helpers.write_class_folders(tmp_path / "clean", 2), "data.generate": True}
-    results = run(tmp_path / "run", fields)
-    assert names(results) == list(CORRUPTIONS) and not results["unreadable"]
+def test_generated_corruptions_are_the_librarys_on_any_thread_and_are_labelled(tmp_path, tiny):
+    library = pytest.importorskip("imagecorruptions", exc_type=ImportError)
+    [pixels] = helpers.random_images(1, size=224)
+    fields = tiny | {"data.source": helpers.write_class_folders(tmp_path / "clean", 1, size=224), "data.generate": True}
+    assert [visit.name for visit in plan(fields).stream.visits] == list(CORRUPTIONS)
+    results = run(tmp_path / "run", fields | {"data.corruptions": "fog"})
+    assert names(results) == ["fog"] and not results["unreadable"]
     assert results["data"]["generated"] and "ImageNet-C" not in results["data"]["description"]
+
     everything = fields | {"data.corruptions": ",".join(CORRUPTIONS + TUNING_CORRUPTIONS)}
-    first, again = (
-        [np.asarray(v.domain.open(0)).tobytes() for v in plan(everything | {"seed": s}).stream.visits] for s in (0, 1)
-    )
-    assert first == again and len(set(first)) == 19
+    visits, again = (plan(everything | {"seed": seed}).stream.visits for seed in (0, 1))
+    with ThreadPoolExecutor(4) as pool:
+        made = list(pool.map(lambda visit: np.asarray(visit.domain.open(0)), visits))
+    assert len({image.tobytes() for image in made}) == 19
+    for (name, domain), image in zip(again, made, strict=True):
+        if name in ("glass_blur", "impulse_noise"):  # these take a seed, and have generators of their own
+            expected = domain.open(0)
+        else:
+            np.random.seed(zlib.crc32(f"ant/000/{name}/2".encode()))
+            expected = Image.open(io.BytesIO(encoded(library.corrupt(pixels, 2, name), "JPEG", quality=85)))
+        np.testing.assert_array_equal(image, expected, name)
+
+
+def test_the_options_for_labels_and_pixels_reach_the_run_and_its_record(tmp_path, tiny, capsys):
+    grey = helpers.random_images(1)[0, ..., 0]
+    for name, pixels in (("a.png", grey), ("b.png", grey * np.uint16(16)), ("copy.png", grey)):
+        Image.fromarray(pixels).save(tmp_path / name)
+    (tmp_path / "l.csv").write_text("first,second,scan\nw,x,a\nw,z,b\nw,z,absent\n")
+    options = {"labels": tmp_path / "l.csv", "file_column": 3, "label_column": "second", "allow_absent": True}
+    options |= {"source": tmp_path, "class_names": "w,x,y,z", "white_level": 255 * 16, "shuffle": False}
+    results = run(tmp_path / "run", tiny | {f"data.{name}": value for name, value in options.items()})
+    a, b, _ = rows(tmp_path / "run")
+    assert (a["label"], b["label"]) == ("1", "3") and a["confidence"] == b["confidence"]
+    assert a["prediction_name"] == "wxyz"[int(a["prediction"])]
+    assert results["labels"] == "l.csv: files in column 'scan', labels in column 'second', as class names"
+    assert results["labels"] in capsys.readouterr().out
+    assert all(words in " ".join(results["notes"]) for words in ("absent files, 1 in all", "copy.png of a.png"))
+    assert results["privacy"]["noise_multiplier"] == pytest.approx(SIGMA, rel=1e-5)
+    assert "copy.png" not in (tmp_path / "run/model/privacy.json").read_text()
+
+    adapter = Adapter(tiny["model"], mode="source", white_level=255 * 16, class_names=list("wxyz"), classes="x,z")
+    np.testing.assert_array_equal(adapter.predict([grey * np.uint16(16)]), adapter.predict([grey]))
+    assert adapter.label_names == ["x", "z"]
+
+
+def test_rule_7_a_domain_that_is_a_link_to_another_is_paid_for(tmp_path, tiny):
+    (tmp_path / "latest").symlink_to(helpers.write_class_folders(tmp_path / "2026-12", 8))
+    for domains, images, cost in ((None, 8, 1), ("all", 16, 2**0.5)):
+        trial = plan(tiny | {"data.source": tmp_path, "data.domains": domains})
+        assert trial.stream.images == images
+        assert trial.recipe.privacy["noise_multiplier"] == pytest.approx(cost * SIGMA, rel=1e-5)
 
 
 def test_convnext_and_a_resized_transformers_model_run_end_to_end(tmp_path, tiny):
@@ -86,7 +130,7 @@ def test_convnext_and_a_resized_transformers_model_run_end_to_end(tmp_path, tiny
     for name, fields in (("a", convnext), ("b", resized)):
         assert run(tmp_path / name, tiny | fields, "sar")["status"] == "finished"
         again = plan(tiny | fields | {"model": tmp_path / name / "model", "image_size": None})
-        assert again.task.model.layout.inputs.height == 32
+        assert again.model.layout.inputs.height == 32
 
 
 def test_mixed_domains(tmp_path, tiny):

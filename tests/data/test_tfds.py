@@ -1,6 +1,7 @@
 """Real TFDS files under the real names and schemas, prepared from a few images in place of the download."""
 
 import io
+import shutil
 import struct
 import sys
 from pathlib import Path
@@ -13,7 +14,10 @@ from PIL import Image
 
 from dptta_jax import UserError
 from dptta_jax.data.classes import ClassIndex
+from dptta_jax.data.loader import load_batches
+from dptta_jax.errors import SourceLost
 from tests import helpers
+from tests.data.samples import INPUTS, opened
 
 LABELS = [1, 2, 4, 6, 1, 2]  # all among ImageNet-R's
 
@@ -85,7 +89,7 @@ def test_imagenet_corrupted_with_clean_validation_between_in_both_file_formats(t
 
 
 def test_imagenet_r_is_masked_to_its_definition_not_to_the_labels_present(tmp_path, fields):
-    results = helpers.run(tmp_path, fields | {"data.source": "tfds:imagenet_r"})
+    results = helpers.run(tmp_path, fields | {"data.source": "tfds:imagenet_r", "mode": "source"})
     predicted = {int(row["prediction"]) for row in helpers.rows(tmp_path)}
     assert results["num_classes"] == 200 and predicted <= set(ClassIndex(1000, None).subset("imagenet_r"))
 
@@ -96,7 +100,7 @@ def test_cifar(tmp_path, fields, name, domain):
     with pytest.raises(UserError, match="10 classes"):
         helpers.plan(fields)
     fields["model"] = helpers.write_timm_model(tmp_path / "model", classes=10)
-    assert helpers.run(tmp_path / "run", fields)["domains"][0]["name"] == domain
+    assert helpers.run(tmp_path / "run", fields | {"mode": "source"})["domains"][0]["name"] == domain
     found, originals = helpers.plan(fields).stream.visits[0].domain, helpers.random_images(6, size=32)
     for index in range(6):
         [number] = np.flatnonzero((originals == np.asarray(found.open(index))).all((1, 2, 3)))
@@ -124,3 +128,13 @@ def test_cifar(tmp_path, fields, name, domain):
 def test_mistakes_are_named(fields, changes, message):
     with pytest.raises(UserError, match=message):
         helpers.plan(fields | changes)
+
+
+@pytest.mark.parametrize("name", ["imagenet2012", "imagenet_r"])
+def test_records_that_fail_mid_run_are_a_lost_source_in_both_file_formats(tmp_path, fields, name):
+    shutil.copytree(fields["data.tfds_dir"] / name, tmp_path / name)
+    stream = opened(f"tfds:{name}", 1000, tfds_dir=str(tmp_path))[1]
+    [shard] = tmp_path.glob("*/*/*-of-*")
+    shard.write_bytes(b"")
+    with pytest.raises(SourceLost, match=name):
+        list(load_batches(stream, INPUTS))
