@@ -44,6 +44,26 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 ACTIVATION = one_of(name for name in ACTIVATIONS if name != "swiglu")  # which halves the width, so no config names it
 
 
+def call_block(parent: nn.Module, name: str, block: nn.Module, x: jax.Array) -> jax.Array:
+    """`block(x)` as the child `name`, for a block made with `parent=None`.
+
+    Equal blocks share one jitted function, so they are traced and differentiated once. XLA inlines the calls.
+    """
+    if parent.is_initializing():
+        parent.put_variable("params", name, _init_block(block, parent.make_rng("params"), x))
+    return _apply_block(block, parent.get_variable("params", name), x)
+
+
+@jax.jit(static_argnums=0)
+def _init_block(block: nn.Module, key: jax.Array, x: jax.Array) -> Any:
+    return block.init(key, x)["params"]
+
+
+@jax.jit(static_argnums=0)
+def _apply_block(block: nn.Module, params: Any, x: jax.Array) -> Any:
+    return block.apply({"params": params}, x)
+
+
 class Linear(nn.Module):
     features: int
     dtype: Any = jnp.float32

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from dptta_jax.inputs import InputSpec
 from dptta_jax.models.architectures.interface import IMAGENET, Architecture, Renames, Spec
 from dptta_jax.models.convolutions import Conv, PatchConv
-from dptta_jax.models.layers import ACTIVATION, ACTIVATIONS, LayerNorm, Linear, gelu
+from dptta_jax.models.layers import ACTIVATION, ACTIVATIONS, LayerNorm, Linear, call_block, gelu
 from dptta_jax.models.settings import COUNT, DEPTHS, EPS, FLAG, NUMBER, TEXT, Settings, one_of
 from dptta_jax.output import Output
 
@@ -99,7 +99,7 @@ class ConvNeXt(nn.Module):
                 x = spec.norm(f"stages.{stage}.downsample.0")(x)
                 x = PatchConv(width, 2, self.dtype, name=f"stages.{stage}.downsample.1")(x)
             for index in range(depth):
-                x = Block(spec, self.dtype, name=f"stages.{stage}.blocks.{index}")(x)
+                x = call_block(self, f"stages.{stage}.blocks.{index}", Block(spec, self.dtype, parent=None), x)
         if spec.norm_before_pool:
             features = spec.norm("norm_pre")(x).mean((1, 2))
         else:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from dptta_jax.inputs import InputSpec
 from dptta_jax.models.architectures.interface import IMAGENET, Architecture, Renames, Spec
 from dptta_jax.models.convolutions import Conv
-from dptta_jax.models.layers import ACTIVATION, ACTIVATIONS, FrozenBatchNorm, GroupNorm, Linear
+from dptta_jax.models.layers import ACTIVATION, ACTIVATIONS, FrozenBatchNorm, GroupNorm, Linear, call_block
 from dptta_jax.models.settings import COUNT, DEPTHS, FLAG, Settings, one_of
 from dptta_jax.output import Output
 
@@ -87,7 +87,9 @@ class ResNet(nn.Module):
         for stage, depth in enumerate(spec.depths):
             for index in range(depth):
                 stride = 1 if index else 2 if stage else spec.first_stride
-                x = Block(spec, stage, stride, self.dtype, name=f"layer{stage + 1}.{index}")(x)
+                x = call_block(
+                    self, f"layer{stage + 1}.{index}", Block(spec, stage, stride, self.dtype, parent=None), x
+                )
         features = x.mean((1, 2))
         return Output(Linear(spec.outputs, name="fc")(features), features)
 

@@ -13,7 +13,7 @@ from dptta_jax.inputs import InputSpec
 from dptta_jax.models.architectures.interface import IMAGENET, Architecture, Renames, Spec
 from dptta_jax.models.attention import Attention
 from dptta_jax.models.convolutions import PatchConv
-from dptta_jax.models.layers import ACTIVATION, LayerNorm, Linear, Mlp, weight_init
+from dptta_jax.models.layers import ACTIVATION, LayerNorm, Linear, Mlp, call_block, weight_init
 from dptta_jax.models.settings import COUNT, DEPTHS, EPS, FLAG, RATIO, SIZE, Settings, one_of
 from dptta_jax.output import Output
 
@@ -91,7 +91,8 @@ class Swin(nn.Module):
                 x = LayerNorm(_FIXED_EPS, name=f"layers.{stage}.downsample.norm")(x.reshape(*x.shape[:3], -1))
                 x = Linear(2 * width, self.dtype, use_bias=False, name=f"layers.{stage}.downsample.reduction")(x)
             for index in range(depth):
-                x = Block(spec, stage, index % 2 == 1, self.dtype, name=f"layers.{stage}.blocks.{index}")(x)
+                block = Block(spec, stage, index % 2 == 1, self.dtype, parent=None)
+                x = call_block(self, f"layers.{stage}.blocks.{index}", block, x)
         features = LayerNorm(spec.eps, name="norm")(x).mean((1, 2))
         return Output(Linear(spec.outputs, name="head.fc")(features), features)
 

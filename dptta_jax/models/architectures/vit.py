@@ -13,7 +13,7 @@ from dptta_jax.inputs import InputSpec
 from dptta_jax.models.architectures.interface import Architecture, Renames, Spec
 from dptta_jax.models.attention import Attention, fused_attention_works
 from dptta_jax.models.convolutions import PatchConv
-from dptta_jax.models.layers import ACTIVATION, LayerNorm, Linear, Mlp, weight_init
+from dptta_jax.models.layers import ACTIVATION, LayerNorm, Linear, Mlp, call_block, weight_init
 from dptta_jax.models.settings import COUNT, DEPTH, EPS, FLAG, NUMBER, OUTPUTS, RATIO, Settings, one_of
 from dptta_jax.output import Output
 
@@ -121,7 +121,7 @@ class ViT(nn.Module):
         for index in range(spec.depth):
             # The last block need not compute the tokens that the head does not read.
             queries = spec.tokens_read if index == spec.depth - 1 else None
-            x = Block(spec, self.dtype, name=f"blocks.{index}")(x, queries or x.shape[1])
+            x = call_block(self, f"blocks.{index}", Block(spec, queries or x.shape[1], self.dtype, parent=None), x)
         if spec.norm_after_pool:
             features = LayerNorm(spec.eps, name="fc_norm")(spec.pooled(x))
         else:
@@ -143,11 +143,12 @@ class ViT(nn.Module):
 
 class Block(nn.Module):
     spec: ViTSpec
+    queries: int
     dtype: Any
 
     @nn.compact
-    def __call__(self, x: jax.Array, queries: int) -> jax.Array:
-        spec = self.spec
+    def __call__(self, x: jax.Array) -> jax.Array:
+        spec, queries = self.spec, self.queries
         attention = Attention(spec.heads, spec.qkv_bias, self.dtype, spec.fused_attention, name="attn")
         mlp = Mlp(spec.hidden, spec.activation, self.dtype, name="mlp")
         x = x[:, :queries] + self._scaled("ls1.gamma", attention(LayerNorm(spec.eps, name="norm1")(x), queries))
