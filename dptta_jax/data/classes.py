@@ -114,9 +114,9 @@ class ClassIndex:
         if unknown := [value for value in named if not self.knows(value)]:
             raise UserError(self._unknown(unknown, places[unknown[0]], mend))
         if numbers_only := [value for value, found in named.items() if not found]:
-            name, number = next(value for value in named if self.numbered(value) is None), numbers_only[0]
+            name, digits = next(value for value in named if self.numbered(value) is None), numbers_only[0]
             raise UserError(
-                f"The labels mix class names ({name!r}, {places[name]}) with numbers ({number!r}, {places[number]}). "
+                f"The labels mix class names ({name!r}, {places[name]}) with numbers ({digits!r}, {places[digits]}). "
                 "Use one kind throughout, or give the names in data.class_names."
             )
         for value, found in named.items():

@@ -50,5 +50,5 @@ def _suspects(stream: Stream) -> Iterator[File]:
     names = [hash(visits[n].files[item].rpartition("/")[2]) for n, item in zip(numbers, items, strict=True)]
     twins = np.array(names, np.int64) ^ sizes[slots]
     repeats = Counter(twins.tolist())
-    alone = [repeats[twin] == 1 for twin in twins.tolist()]
+    alone = np.array([repeats[twin] == 1 for twin in twins.tolist()], bool)
     return ((visits[numbers[i]], items[i]) for i in np.lexsort((sizes[slots], alone)))

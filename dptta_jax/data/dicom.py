@@ -16,7 +16,7 @@ def is_dicom(file: IO[bytes]) -> bool:
     return head[128:] == b"DICM"
 
 
-def read(file: IO[bytes], check_size: Callable[[int, int], None]) -> Image.Image:
+def read(file: Any, check_size: Callable[[int, int], None]) -> Image.Image:
     """The first frame. A grey one stays deep, and carries its `Depth`."""
     import pydicom
     from pydicom import pixels

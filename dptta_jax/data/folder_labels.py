@@ -22,8 +22,8 @@ def labels_from_folders(
     levels = _levels({posixpath.dirname(file) for files in domains for file in files} - {""})
     if sort and levels:
         count = labelling.classes.num_classes
-        level = max(levels, key=lambda level: (len(_names(level)) == count, not _all_numbers(level)))
-        labelling.classes, levels = labelling.classes.with_sorted_names(level.values(), "folders"), [level]
+        fitting = max(levels, key=lambda level: (len(_names(level)) == count, not _all_numbers(level)))
+        labelling.classes, levels = labelling.classes.with_sorted_names(fitting.values(), "folders"), [fitting]
     classes, label_of = labelling.classes, dict[str, int]()
     if level := _class_level(levels, classes, required or sort, notes):
         reading = classes.read(dict.fromkeys(sorted(_names(level)), "a folder's name"), _MEND)

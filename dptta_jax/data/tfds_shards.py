@@ -54,7 +54,10 @@ class ArrayRecords:
 
     def __getitem__(self, index: int) -> bytes:
         with self._lock, self._reading():
-            return self._source[index]
+            record = self._source[index]
+        if not record:  # which is all that the library shows of a failed read
+            raise lost(self._folder, f"record {index} is missing or damaged")
+        return record
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
