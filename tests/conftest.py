@@ -3,29 +3,58 @@
 With JAX_PLATFORMS=cuda the tests run on the GPU, but for those that need more devices than it has.
 """
 
+import functools
+import gc
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 
-# Set in the environment, so that the commands that tests start inherit them.
-_cache = tempfile.TemporaryDirectory()
-os.environ |= {
-    "JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or "cpu",
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    "JAX_NUM_CPU_DEVICES": "8",
-    "JAX_COMPILATION_CACHE_DIR": _cache.name,
-    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
-    "XLA_FLAGS": "--xla_backend_optimization_level=0",
-    "HF_HUB_OFFLINE": "1",
-}
+_QUICK_COMPILATION = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+)
+# Set in the environment, so that pytest's workers and the commands that tests start inherit them.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _cache = tempfile.TemporaryDirectory()
+    os.environ |= {
+        "JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or "cpu",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "JAX_NUM_CPU_DEVICES": "8",
+        "JAX_COMPILATION_CACHE_DIR": _cache.name,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "XLA_FLAGS": _QUICK_COMPILATION,
+        "HF_HUB_OFFLINE": "1",
+    }
+gc.set_threshold(50_000, 20, 100)  # tracing makes many small objects, and collecting them often is slow
 
 import hypothesis  # noqa: E402
 
+from dptta_jax.classifier import Classifier  # noqa: E402
+from dptta_jax.running import job, plan  # noqa: E402
 from tests import helpers  # noqa: E402
 
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_once():
+    """All the jobs of a session share their models and compiled steps, as the waves of one job do."""
+    load_model, loaded = plan.load_model, {}
+
+    def load_once(name, *options):
+        files = sorted(Path(name).glob("*.*")) if Path(name).is_dir() else []
+        key = (name, *options, *((file.absolute(), hash(file.read_bytes())) for file in files))
+        return loaded.get(key) or loaded.setdefault(key, load_model(name, *options))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plan, "load_model", load_once)
+        patch.setattr(Classifier, "of", functools.cache(Classifier.of))
+        patch.setattr(job, "Compiler", functools.cache(job.Compiler))
+        patch.setattr(job, "Checkup", functools.cache(job.Checkup))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -15,8 +15,8 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from dptta_jax import main, sweep
-from dptta_jax.adapt.mesh import mesh_for
-from dptta_jax.adapt.runner import Runner, put_batch
+from dptta_jax.adapt.mesh import BY_IMAGE, REPLICATED, mesh_for
+from dptta_jax.adapt.runner import Runner, compile_sharded, put_batch
 from dptta_jax.adapt.state import Hyper
 from dptta_jax.build import build
 from dptta_jax.classifier import Classifier
@@ -188,6 +188,11 @@ class Driver:
         config = Config().updated(fields | {"adapts": None if classifier.model else TOY_NAMES} | more)
         step, self.adaptation, _ = build(classifier, config, self.mesh, self.params, own=method, public=public)
         self.runner = Runner(step, self.mesh)
+        if step.halves:
+            inputs = (REPLICATED, REPLICATED, REPLICATED, BY_IMAGE)
+            self._gather = compile_sharded(
+                lambda *given: step.halves.gather(*given, 0)[0], self.mesh, inputs, REPLICATED
+            )
         self.start()
 
     def start(self, rate=0.01, clip=1.0, sigma=0.0, key=0, **limits):
@@ -200,6 +205,12 @@ class Driver:
         batch = put_batch(images, np.ones(len(images), bool) if real is None else real, self.mesh)
         self.state, info = self.runner.step(self.state, self.params, self.hypers, batch)
         return self.learner.last_update, *(array[0, : len(images)] for array in self.runner.get(info)[:2])
+
+    def gather(self, images, real=None):
+        """The un-noised vector that a private step would release."""
+        hyper = jax.tree.map(lambda leaf: leaf[0], self.runner.get(self.hypers))
+        batch = put_batch(images, np.ones(len(images), bool) if real is None else real, self.mesh)
+        return np.float64(self._gather(self.learner, self.params, hyper, batch))
 
     def reset(self):
         self.state = self.runner.reset(self.state, self.runner.put(np.array([True])))

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.stats
 
 from dptta_jax.data.order import PADDING
 from dptta_jax.running import outputs
@@ -36,6 +35,8 @@ def write_diagnostics(trial: Trial, chunks: Iterable[np.ndarray], path: Path) ->
 
 def _summary(slots: np.ndarray, by_batch: bool) -> dict[str, Any]:
     """`percent_clipped` is of the kept images, or of the batches."""
+    import scipy.stats  # slow to import
+
     read, kept, clipped, loss, norm = np.moveaxis(slots, -1, 0)
     measured = np.isfinite(loss) & np.isfinite(norm)
     loss, norm = loss[measured], norm[measured]

@@ -14,7 +14,10 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from dptta_jax import UserError, report
+from dptta_jax.data import loader
+from dptta_jax.errors import SourceLost
 from dptta_jax.privacy import keys
+from dptta_jax.running import loop
 from dptta_jax.storage import checkpoint
 from dptta_jax.storage.workdir import Workdir
 from tests import helpers
@@ -164,11 +167,53 @@ def test_a_finished_run_and_a_strangers_files_are_left_alone(tmp_path, fields, u
         run(tmp_path, fields)
 
 
-def test_a_damaged_checkpoint_is_named(tmp_path, fields, half_done):
-    for path in (shutil.copytree(half_done, tmp_path / "run") / "checkpoint/outputs").iterdir():
-        path.write_text("x")
+@pytest.mark.parametrize("part", ["outputs/0.npz", "progress.json", "state-4/d/*"])
+def test_a_changed_byte_in_a_checkpoint_is_named_before_any_step(tmp_path, fields, half_done, monkeypatch, part):
+    for path in (shutil.copytree(half_done, tmp_path / "run") / "checkpoint").glob(part):
+        data = bytearray(path.read_bytes())
+        data[data.index(b'"step": ') + 8 if part == "progress.json" else len(data) // 2] ^= 1
+        path.write_bytes(data)
+    monkeypatch.setattr(loop, "load_batches", None)
     with pytest.raises(UserError, match="checkpoint .* is damaged"):
         run(tmp_path / "run", fields)
+
+
+def test_a_lost_source_stops_the_run_where_it_is_and_it_resumes(tmp_path, fields, unbroken, monkeypatch, capsys):
+    source, put_batch = shutil.copytree(fields["data.source"], tmp_path / "images"), loop.put_batch
+    fields = fields | {"noise_seed": 0, "data.source": source}
+
+    def put_and_lose(*given):
+        if source.exists():
+            source.rename(tmp_path / "away")
+        return put_batch(*given)
+
+    with monkeypatch.context() as patch, pytest.raises(SourceLost):
+        patch.setattr(loop, "put_batch", put_and_lose)
+        patch.setattr(loader, "_IMAGES_AHEAD", 8)
+        run(tmp_path / "run", fields)
+    assert not (tmp_path / "run/results.json").exists()
+    (tmp_path / "away").rename(source)
+    assert not run(tmp_path / "run", fields)["unreadable"] and "Resuming at step" in capsys.readouterr().out
+    assert_same_run(tmp_path / "run", unbroken)
+
+
+def test_a_statistic_an_optimizer_and_a_teacher_are_resumed(tmp_path, tiny):
+    (tmp_path / "all.py").write_text(
+        "import optax\nfrom dptta_jax import Method, Objective, Statistic\n"
+        "def loss(e):\n"
+        "    return ((e.output.features - e.released) * e.teacher(e.image).features).sum() * e.public\n"
+        "def every(num_classes):\n"
+        "    statistic = Statistic(lambda e: e.output.features)\n"
+        "    prepare = lambda public: public.mean(lambda model, image: image.mean() / 255)\n"
+        "    return Method(Objective(example_loss=loss, optimizer=optax.adam(1.0), prepare=prepare, statistic=statistic,\n"
+        "                            teacher=0.5, needs_public_data=False))\n"
+    )
+    fields = tiny | {"method.name": f"{tmp_path}/all.py:every", "noise_seed": 0, "noise": "correlated"}
+    run(tmp_path / "whole", fields)
+    with signalled_at(2):
+        run(tmp_path / "broken", fields)
+    run(tmp_path / "broken", fields)
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
 
 class StandInBucket(MemoryFileSystem):

@@ -10,11 +10,14 @@ import pytest
 from dptta_jax import UserError, main
 from dptta_jax.config.schema import Config
 from dptta_jax.models.loading import load_model
+from dptta_jax.running import job
+from dptta_jax.running.waves import Compiler
 from tests import helpers
 from tests.helpers import rows, run, weights
 
 
-def test_writes_its_files_and_compiles_the_step_once(tmp_path, tiny, capsys, caplog):
+def test_writes_its_files_and_compiles_the_step_once(tmp_path, tiny, capsys, caplog, monkeypatch):
+    monkeypatch.setattr(job, "Compiler", Compiler)
     with jax.log_compiles():
         results = run(tmp_path, tiny | {"setting": "episodic"})
     assert sum(record.getMessage().startswith("Compiling jit(step_trials)") for record in caplog.records) == 1

@@ -1,8 +1,10 @@
+import jax
 import numpy as np
 import pytest
 
 from dptta_jax import UserError, sweep
-from dptta_jax.running import loop
+from dptta_jax.running import job, loop
+from dptta_jax.running.waves import Compiler
 from tests import helpers
 from tests.helpers import results, run, run_sweep, weights
 from tests.running.interruptions import signalled_at
@@ -21,6 +23,13 @@ def test_each_trial_equals_its_single_run_and_one_decoding_serves_all(tmp_path, 
         config = results(trial)["config"]
         run(tmp_path / trial.name, fields | {name: config[name] or 1 for name in ("mode", "epsilon", "setting")})
         helpers.assert_same_run(trial, tmp_path / trial.name, 1e-5)
+
+
+def test_all_the_seeds_of_a_sweep_share_one_compilation(tmp_path, tiny, monkeypatch, caplog):
+    monkeypatch.setattr(job, "Compiler", Compiler)
+    with jax.log_compiles():
+        assert len(run_sweep(tmp_path, tiny | {"noise": "correlated"}, {"seed": "0,1,2"})) == 3
+    assert sum(record.getMessage().startswith("Compiling jit(step_trials)") for record in caplog.records) == 1
 
 
 def test_one_step_is_left_in_flight_however_many_cohorts_there_are():

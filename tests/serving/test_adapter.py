@@ -163,6 +163,23 @@ def test_rules_5_and_6_a_saved_adapter_has_no_noise_state_and_each_restore_has_n
         copy.deepcopy(adapter)
 
 
+def test_a_users_own_method_is_recorded_under_its_own_name():
+    def gini(logits):
+        return 1 - (jax.nn.softmax(logits) ** 2).sum()
+
+    methods = (Method(Objective(gini)), Method(Objective(gini), name="mine"), Method(Objective(gini), name="tent"))
+    assert [toy(method).config["method"]["name"] for method in methods] == ["gini", "mine", "custom_tent"]
+
+
+@pytest.mark.parametrize("adapts", ["head", lambda name: name.startswith("head.")])
+def test_a_checkpoints_tensors_adapt_by_name_and_after_a_restore(tmp_path, tiny_model, adapts):
+    Adapter(tiny_model, adapts=adapts, **STEPS).save(tmp_path)
+    adapter, source = Adapter.restore(tmp_path), load_file(tiny_model / "model.safetensors")
+    adapter(IMAGES[:8])
+    changed = {name for name, leaf in named_leaves(adapter.params).items() if (leaf != source[name]).any()}
+    assert changed == {"head.weight", "head.bias"}
+
+
 def test_restore_refuses_what_it_cannot_trust(tmp_path):
     method = Method(Objective(lambda logits: -logits.max()))
     toy(method).save(tmp_path)

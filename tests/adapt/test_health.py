@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+
+from dptta_jax.adapt.health import Sample, assess
+
+RNG = np.random.default_rng(0)
+
+
+def stream(classes, source_accuracy, length=64):
+    """Labels, and a source model over 1,000 classes that is surer when it is right."""
+    labels, right = RNG.integers(classes, size=length), RNG.random(length) < source_accuracy
+    return labels, np.where(right, labels, RNG.integers(1000, size=length)), 0.3 * right + 0.6 * RNG.random(length)
+
+
+@pytest.mark.parametrize("classes", [1, 2, 10, 1000])
+def test_a_model_that_has_become_right_is_sound_however_few_the_classes(classes):
+    labels, by_source, confidence = stream(classes, 0.5)
+    assert assess(Sample(labels, by_source, confidence), 0.01)["status"] == "ok"
+
+
+@pytest.mark.parametrize("classes", [2, 10, 1000])
+def test_a_collapse_warns(classes):
+    labels, by_source, confidence = stream(classes, 0.7)
+    found = assess(Sample(0 * labels, by_source, confidence), 0.2)
+    assert found["status"] == "warning" and "100% are of one class" in found["reasons"][0]
+    assert (found["largest_class_share"], found["effective_classes"], found["piled_up_noise"]) == (1, 1, 0.2)
+
+
+def test_scrambled_predictions_warn_and_mending_a_collapsed_source_does_not():
+    labels, by_source, confidence = stream(10, 0.9)
+    assert assess(Sample(RNG.permutation(labels), by_source, confidence), 0)["status"] == "warning"
+    assert assess(Sample(labels, 0 * labels, confidence), 0)["status"] == "ok"
