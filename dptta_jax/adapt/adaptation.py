@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from dptta_jax.adapt.dynamics import Dynamics, dynamics_of
+from dptta_jax.adapt.dynamics import Dynamics
 from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.state import Hyper, Learner
 from dptta_jax.methods.given import Example
@@ -28,12 +28,9 @@ class Prepared(NamedTuple):
 class Adaptation:
     network: Network
     objective: Objective
+    dynamics: Dynamics
     prepared: Prepared
     measures: tuple[PyTree, ...] = ()  # zeros, shaped like what each statistic measures
-
-    @property
-    def dynamics(self) -> Dynamics:
-        return dynamics_of(self.objective)
 
     def start(self) -> Learner:
         theta = jnp.asarray(self.network.source)

@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 
 from dptta_jax.adapt.adaptation import Adaptation, Current, Prepared
+from dptta_jax.adapt.dynamics import dynamics_of
 from dptta_jax.adapt.mesh import BY_IMAGE, REPLICATED
 from dptta_jax.adapt.microbatch import map_in_slices
 from dptta_jax.adapt.network import Network
@@ -72,18 +73,19 @@ def joined(
     network: Network, objective: Objective, prepared: Prepared, params: PyTree, image: jax.ShapeDtypeStruct
 ) -> Adaptation:
     """Finds the shape of each statistic, and starts at zeros those that have no `init`."""
+    dynamics = dynamics_of(objective)
     if not objective.statistics:
-        return Adaptation(network, objective, prepared)
+        return Adaptation(network, objective, dynamics, prepared)
 
     def measure(params: PyTree, image: jax.Array) -> list[PyTree]:
         starts = tuple(jnp.float32(0) if start is None else start for start in prepared.starts)
-        unstarted = Adaptation(network, objective, prepared._replace(starts=starts))
+        unstarted = Adaptation(network, objective, dynamics, prepared._replace(starts=starts))
         output = network.output(params, {}, image)
         return Current(unstarted, params, unstarted.start()).measure(image, jax.random.key(0), output)
 
     zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, np.float32), jax.eval_shape(measure, params, image))
     starts = tuple(zero if start is None else start for zero, start in zip(zeros, prepared.starts, strict=True))
-    return Adaptation(network, objective, prepared._replace(starts=starts), tuple(zeros))
+    return Adaptation(network, objective, dynamics, prepared._replace(starts=starts), tuple(zeros))
 
 
 def _compile_sum(network: Network, function: OfOneImage, microbatch: int, mesh: Mesh) -> Callable[..., PyTree]:

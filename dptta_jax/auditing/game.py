@@ -52,7 +52,7 @@ def player(game: Game, recipe: Recipe, runs: int) -> Callable[[np.ndarray, Hyper
     )
     params = place(game.classifier.params, mesh, REPLICATED)
     step = build(game.classifier, config, mesh, params, own=game.method, public=game.public, steps=game.epoch).step
-    runner = Runner(step, mesh, trials, lambda info, _: info.kept)
+    runner = Runner(step, mesh, trials, lambda info, _: info.kept, together=1 if game.classifier.model else trials)
 
     def play_some(stream: np.ndarray, hypers: Hyper) -> np.ndarray:
         state, seen = runner.init(np.array([recipe.noise_key() for _ in range(trials)])), []

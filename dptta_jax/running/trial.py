@@ -15,6 +15,7 @@ from dptta_jax.methods.registry import source_hash
 from dptta_jax.models.model import Model
 from dptta_jax.privacy.statement import with_caveat
 from dptta_jax.storage.exports import Provenance, Stages
+from dptta_jax.storage.manifest import THE_DATA_SETS
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,6 +57,7 @@ class Trial:
         """All that must be the same for this trial to be resumed."""
         hashes = {"weights": self.model.sha256, "model_config": self.model.config_sha256}
         hashes |= {"data": self.data_hash + self.public_hash}
+        hashes |= {"data.classes": (self.config.data.classes or THE_DATA_SETS) if self.classifier.classes else "all"}
         return self.config.without(Role.OPERATIONAL).flat() | hashes | {"code": source_hash(self.config.method.name)}
 
     @property

@@ -38,6 +38,8 @@ def write_saved(folder: str | os.PathLike[str], snapshot: Callable[[], Saved]) -
     workdir = Workdir(os.fspath(folder))
     with workdir.locked(wait=True):
         saved = snapshot()
+        if not np.isfinite(saved.arrays.get("learner.theta", 0)).all():
+            raise UserError("The adapted weights are not finite, so nothing was saved. Reset, and lower learning_rate.")
         ids = f"{_IDS}{digest_of(saved.ledger)[:32]}.safetensors" if saved.ledger else None
         if ids:
             with workdir.writing(ids) as path:
@@ -75,8 +77,6 @@ def _read(folder: Path) -> Saved:
     version, about = int(metadata["format_version"]), json.loads(metadata["about"])
     if version > FORMAT_VERSION:
         raise UserError(f"The saved Adapter has format version {version}, not {FORMAT_VERSION}. Upgrade dptta_jax.")
-    if not all(np.isfinite(array).all() for array in arrays.values()):
-        raise ValueError("its values are not finite")
     if version == 1 and "sha256" not in metadata:
         return _from_format_1(about, arrays)
     if version != FORMAT_VERSION or metadata["sha256"] != digest_of(arrays, metadata["about"]):
@@ -93,6 +93,8 @@ def _read(folder: Path) -> Saved:
 
 
 def _from_format_1(about: dict[str, Any], arrays: dict[str, np.ndarray]) -> Saved:
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise ValueError("its values are not finite")
     arrays = {
         name.replace("learner.momentum.", "learner.optimizer."): array if name == "fisher" else array[0]
         for name, array in arrays.items()

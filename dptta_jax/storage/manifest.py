@@ -1,5 +1,6 @@
 """`run.json`: what a workdir was started for, so that only the same job may carry on in it."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from dptta_jax.storage.workdir import Workdir
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
+THE_DATA_SETS = "the data set's own"  # classes
 _OUR_NAMES = ("results.json", "predictions.csv", "diagnostics.csv", "model", "checkpoint", "trials", "presets.csv")
 _HASHED = {
     "weights": "the model's weights have changed",
@@ -22,7 +24,13 @@ Identities = Mapping[str, dict[str, Any]]  # by trial: its fields, and the hashe
 def read_manifest(workdir: Workdir) -> Identities:
     """A field that was added after the job began had its default then."""
     defaults, trials = Config().flat(), workdir.read_json(MANIFEST, FORMAT_VERSION)["trials"]
-    return {name: defaults | renamed(identity) for name, identity in trials.items()}
+    return {name: _with_classes(defaults | renamed(identity)) for name, identity in trials.items()}
+
+
+def _with_classes(identity: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 did not record the classes that a data set brought, and knew only of ImageNet-R's as a source."""
+    was_masked = re.search(r"(^|[/:])imagenet[-_ ]?r(:[\d.]+)?/*$", identity["data.source"], re.IGNORECASE)
+    return identity | {"data.classes": identity["data.classes"] or (THE_DATA_SETS if was_masked else "all")}
 
 
 def claim(workdir: Workdir, wanted: Identities) -> None:

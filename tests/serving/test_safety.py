@@ -15,6 +15,7 @@ from safetensors.numpy import load
 
 from dptta_jax import Adapter, UserError
 from dptta_jax.serving.ledger import Ledger
+from tests.helpers import TOY_PARAMS, random_images, toy_predict
 from tests.serving.test_adapter import IMAGES, OWN, STEPS, theta, toy
 
 NAMES = [f"patient-{number}.png" for number in range(len(IMAGES))]
@@ -199,10 +200,11 @@ def test_an_export_to_a_url_goes_there_with_its_statistics_folded_in(tmp_path, t
 
 
 def test_health_warns_of_a_ruined_adapter_alone():
-    adapter = toy(learning_rate=0.001)
-    assert adapter.health["status"] == "ok"
-    adapter(np.tile(IMAGES, (8, 1, 1, 1)))
-    ruined = toy(learning_rate=30.0, noise_seed=0)
-    ruined(np.tile(IMAGES, (8, 1, 1, 1)))
-    assert (adapter.health["status"], ruined.health["status"]) == ("ok", "warning")
-    assert 0 < adapter.health["piled_up_noise"] < 0.01 < ruined.health["piled_up_noise"]
+    images = random_images(160)
+    usual = toy_predict(TOY_PARAMS, images).mean(0)
+    varied = OWN | {"predict": lambda params, x: toy_predict(params, x) - usual, "adapts": "norm.*", "clip_norm": 1}
+    sound, ruined = (Adapter(**varied, learning_rate=rate, batch_size=8, noise_seed=0) for rate in (0.001, 30.0))
+    assert sound.health["status"] == "ok"
+    sound(images), ruined(images)
+    assert (sound.health["status"], ruined.health["status"]) == ("ok", "warning"), ruined.health
+    assert 0 < sound.health["piled_up_noise"] < 0.01 < ruined.health["piled_up_noise"]

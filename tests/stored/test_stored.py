@@ -7,20 +7,33 @@ import numpy as np
 import pytest
 
 from dptta_jax import Adapter, report
+from dptta_jax.privacy.statement import SHORT_TAILS
 from tests import helpers
 from tests.stored.samples import RUN, SEEDED
 
 
-@pytest.fixture(autouse=True, params=sorted(Path(__file__).parent.glob("*.zip")), ids=lambda path: path.stem)
+@pytest.fixture(autouse=True, params=sorted(Path(__file__).parent.glob("*[0-9].zip")), ids=lambda path: path.stem)
 def samples(request, tmp_path, monkeypatch):
     shutil.unpack_archive(request.param, tmp_path)
     monkeypatch.chdir(tmp_path)
+    return request.param.stem
 
 
-def test_a_stopped_run_resumes_in_a_new_noise_epoch(capsys):
-    helpers.run(Path("stopped"), SEEDED)
-    assert "Resuming at step 2 of 4" in capsys.readouterr().out
-    assert helpers.results(Path("stopped"))["status"] == "finished"
+def test_a_stopped_run_carries_on_from_its_state(samples, capsys):
+    results = helpers.run(Path("stopped"), SEEDED)
+    assert "Resuming at step 2 of 4" in capsys.readouterr().out and results["status"] == "finished"
+    # The third batch is answered from the saved state. After it, 0.1.0's run goes on in a new noise epoch.
+    same = 12 if samples == "0.1.0" else 14
+    for one, other in zip(*(helpers.rows(Path(name))[:same] for name in ("stopped", "finished")), strict=True):
+        assert (one["file"], float(one["entropy"])) == (other["file"], pytest.approx(float(other["entropy"]), abs=1e-4))
+
+
+def test_the_guarantee_of_a_saved_adapter_and_of_an_export_is_carried_on(samples):
+    [stage] = helpers.plan(RUN | {"model": "./exported"}).earlier
+    for statement in (stage["privacy"], Adapter.restore("adapter", model="./source").privacy):
+        assert statement["epsilon"] == pytest.approx(10) and statement["caveats"] == [SHORT_TAILS] * (
+            samples == "0.1.0"
+        )
 
 
 def test_a_finished_run_is_not_run_again(capsys):
