@@ -1,11 +1,14 @@
 """(classifier, config, public images) → step: the only assembly, for runs, the `Adapter` and the audit alike."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 from jax.sharding import Mesh
 
 from dptta_jax.adapt.adaptation import Adaptation, Prepared
+from dptta_jax.adapt.gauge import Gauge, gauge
 from dptta_jax.adapt.microbatch import default_microbatch
 from dptta_jax.adapt.modes import step_for
 from dptta_jax.adapt.preparing import Batches, joined, prepare, public_view
@@ -14,6 +17,7 @@ from dptta_jax.adapt.state import Batching, Step
 from dptta_jax.classifier import Classifier, class_index
 from dptta_jax.config.method import method_for
 from dptta_jax.config.options import Role
+from dptta_jax.config.recipe import Survey
 from dptta_jax.config.schema import Config, DataConfig, MethodConfig
 from dptta_jax.data.loader import load_batches
 from dptta_jax.data.order import Stream, arrange
@@ -75,6 +79,24 @@ def check(classifier: Classifier, config: Config, own: Method | None = None) -> 
     network = classifier.network(objective)
     if config.mode != "source" and (own or config.method.name not in METHODS):
         check_objective(network, objective, classifier.params, classifier.image)
+
+
+def survey(classifier: Classifier, public: Callable[[Config], Batches | None], own: Method | None = None) -> Survey:
+    """`public(config)` gives the images that its `public_data` names."""
+
+    @functools.cache
+    def measured(config: Config, images: Batches | None) -> Gauge:
+        check(classifier, config, own)
+        objective = method_for(config, classifier.num_classes, own).objective
+        return gauge(classifier.network(objective), objective, classifier.params, classifier.image, images)
+
+    def gauge_of(config: Config) -> Gauge:
+        # It is the same in every mode, and for any noise and batch size.
+        return measured(Config(method=config.method, adapts=config.adapts), public(config))
+
+    model = classifier.model
+    is_imagenet = model is not None and model.num_classes == 1000 and classifier.image.shape[2] == 3
+    return Survey(gauge_of, model is not None, is_imagenet)
 
 
 def public_stream(source: str, model: Model, batch_size: int, data: DataConfig) -> Stream:

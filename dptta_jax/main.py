@@ -7,17 +7,18 @@ python -m dptta_jax.main --config=tent --config.data.source=/data/imagenet-c --c
 from dptta_jax.cli import flags, process, summary
 from dptta_jax.running import hosts
 from dptta_jax.running.job import run_job
-from dptta_jax.running.plan import plan_trials
+from dptta_jax.running.plan import Planner, plan_trials
+from dptta_jax.storage.manifest import stored_trials
 from dptta_jax.storage.workdir import Workdir
 
 
 def main(words: list[str]) -> None:
-    parser = flags.config_parser("main", __doc__, "tent, eata, sar, deyo or deyo_come")
+    parser = flags.config_parser("main", __doc__, "auto, tent, eata, sar, deyo or deyo_come")
     flags.add_job_flags(parser)
     given, rest = parser.parse_known_args(words)
     config = flags.single_config(given.config, rest)
     process.join_hosts(given)
-    trials = plan_trials([config], sweep=False)
+    trials = plan_trials([config], False, Planner(hosts.from_leader(lambda: stored_trials(given.workdir))))
     process.say(summary.run_opening(trials[0]))
     if given.dry_run:
         return

@@ -13,6 +13,7 @@ from dptta_jax.errors import UserError
 from dptta_jax.running import hosts
 from dptta_jax.running.job import run_job
 from dptta_jax.running.rate_search import RateSearch
+from dptta_jax.storage.manifest import stored_trials
 from dptta_jax.storage.workdir import Workdir
 
 
@@ -31,7 +32,7 @@ def main(words: list[str]) -> None:
     }
     configs = expand(config, grids or [{}], axes)
     process.join_hosts(given)
-    search = RateSearch(configs)
+    search = RateSearch(configs, hosts.from_leader(lambda: stored_trials(given.workdir)))
     process.say(summary.sweep_opening(search.planned, search.trials, list_trials=given.dry_run))
     if given.dry_run:
         return

@@ -3,15 +3,17 @@
 python -m dptta_jax.sweep --config=configs/sweeps/paper.py --workdir=runs/paper \
     --config.data.source=/data/imagenet-c --config.method.fisher_data=/data/train-sample
 
-`method.fisher_data` is for the two plain EATA settings; the other methods ignore it.
+`method.fisher_data` is for the two plain EATA settings; the paper's other methods ignore it.
+With --config=configs/sweeps/paper.py:auto, `auto` runs beside them, in both settings and at each ε.
 """
 
 from ml_collections import ConfigDict
 
 from dptta_jax import default_config
+from dptta_jax.methods import auto
 
 
-def get_config() -> ConfigDict:
+def get_config(variant: str = "") -> ConfigDict:
     config = default_config()
     shared = {
         "setting": ["continual", "episodic"],
@@ -19,4 +21,8 @@ def get_config() -> ConfigDict:
         "seed": [0, 1, 2, 3, 4],
     }
     config.sweep = [shared | {"mode": ["plain", "clip"]}, shared | {"mode": ["dp"], "epsilon": [1, 5, 10, 15, 20]}]
+    if variant == "auto":
+        config.sweep.append(config.sweep[1] | {"method.name": "auto"} | auto.FIELDS)
+    elif variant:
+        raise ValueError(f"it has no variant {variant!r}, only auto")
     return config

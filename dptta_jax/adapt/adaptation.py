@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
+from dptta_jax.adapt import guard
 from dptta_jax.adapt.dynamics import Dynamics
 from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.state import Hyper, Learner
@@ -16,12 +18,16 @@ from dptta_jax.methods.records import Objective
 from dptta_jax.output import Output
 from dptta_jax.trees import PyTree
 
+_HEAD_START = 16  # steps, so that a fast run is steered as one from its second
+_FIRST_DISTANCE = 10.0  # for the first, when η is not yet known
+
 
 class Prepared(NamedTuple):
     """What an objective took from public images."""
 
     public: PyTree = None
     starts: tuple[PyTree, ...] = ()  # the first state of each statistic
+    witnesses: np.ndarray | None = None  # the images that the guard judges by
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,7 +42,17 @@ class Adaptation:
         theta = jnp.asarray(self.network.source)
         zeros, teacher = jnp.zeros_like(theta), theta if self.objective.teacher < 1 else None
         released = jax.tree.map(jnp.asarray, self.prepared.starts)
-        return Learner(theta, self.objective.optimizer.init(zeros), zeros, jnp.int32(0), released, teacher)
+        travelled = jnp.float32(_FIRST_DISTANCE) if self.objective.steering else None
+        watch = guard.first_watch() if self.objective.guard else None
+        optimizer = self.objective.optimizer.init(zeros)
+        return Learner(theta, optimizer, zeros, jnp.int32(0), released, teacher, travelled, watch)
+
+    def stretched(self, vector: jax.Array, learner: Learner) -> jax.Array:
+        if (steering := self.objective.steering) is None:
+            return vector
+        assert learner.travelled is not None
+        tensors = steering.stretch(self.network.tensors(vector), self.prepared.public, learner.travelled)
+        return jnp.concatenate([tensors[name].ravel() for name in self.network.names])
 
     def tensors(self, params: PyTree, theta: PyTree, released: tuple[PyTree, ...]) -> dict[str, jax.Array]:
         """All that differs from the source model: θ, and what the statistics fold in."""
@@ -55,8 +71,26 @@ class Adaptation:
         learner = learner._replace(last_update=delta, steps=learner.steps + 1, released=released)
         return self._descended(learner, hyper.learning_rate) if self.objective.learns else learner
 
+    def guarded(self, learner: Learner, params: PyTree, batch_size: int) -> Learner:
+        """After `advance`. A rollback keeps the statistics, and the noise goes on."""
+        if not self.objective.guard:
+            return learner
+
+        def checked() -> Learner:
+            sound = guard.is_sound(self.network, params, learner.theta, jnp.asarray(self.prepared.witnesses))
+            back = self.start()._replace(
+                steps=learner.steps, released=learner.released, last_update=learner.last_update
+            )
+            return optax.tree.where(sound, learner, back)._replace(watch=guard.after_check(learner.watch, sound))
+
+        due = learner.steps % max(1, guard.IMAGES_BETWEEN_CHECKS // batch_size) == 0
+        return jax.lax.cond(due, checked, lambda: learner)
+
     def _descended(self, learner: Learner, rate: jax.Array) -> Learner:
-        objective, source, gradient = self.objective, self.network.source, learner.last_update
+        objective, source, gradient = self.objective, self.network.source, self.stretched(learner.last_update, learner)
+        rate = rate * learner.watch.pace if objective.guard else rate
+        if learner.travelled is not None:
+            learner = learner._replace(travelled=jnp.maximum(learner.travelled, _HEAD_START * rate) + rate)
         if penalty := objective.penalty:
             public = (self.prepared.public,) if objective.prepare else ()
             gradient += jax.grad(lambda theta: penalty(self.network.tensors(theta), *public))(learner.theta)
@@ -91,6 +125,12 @@ class Current:
         released = self.learner.released[0] if self.adaptation.objective.statistic else None
         model, public = functools.partial(self.forward, theta), self.adaptation.prepared.public
         return Example(image.astype(jnp.float32), output, model, key, public, released, teacher)
+
+    def steered(self, gradient: jax.Array, logits: jax.Array) -> jax.Array:
+        if (steering := self.adaptation.objective.steering) is None:
+            return gradient
+        stretched = self.adaptation.stretched(gradient, self.learner)
+        return stretched * (steering.length(logits) / (jnp.linalg.norm(stretched) + 1e-20))
 
     def measure(self, image: jax.Array, key: jax.Array, output: Output) -> list[PyTree]:
         """What each statistic takes from one image."""

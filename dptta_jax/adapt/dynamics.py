@@ -14,7 +14,7 @@ from dptta_jax.privacy.fitting import fitted_strategy
 from dptta_jax.privacy.strategies import Strategy
 from dptta_jax.trees import PyTree
 
-_STEPS_WATCHED = 24
+_STEPS_WATCHED, _STEPS_TO_SETTLE = 24, 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +38,19 @@ def dynamics_of(objective: Objective) -> Dynamics:
         return Dynamics(0.0)
     measured = Dynamics() if objective.optimizer is SGD_WITH_MOMENTUM else _measured(objective.optimizer)
     return dataclasses.replace(measured, pull=objective.pull)
+
+
+def steady_gain(objective: Objective, size: float) -> float:
+    """The optimizer's output over its input, once it is used to inputs of this size in each value."""
+    if objective.optimizer is SGD_WITH_MOMENTUM:
+        return 1 / (1 - MOMENTUM)
+    zero = jnp.zeros((2,), jnp.float32)
+
+    def update(state: PyTree, _: None) -> tuple[PyTree, jax.Array]:
+        output, state = objective.optimizer.update(zero + size, state, zero)
+        return state, jnp.abs(output).mean()
+
+    return float(jax.lax.scan(update, objective.optimizer.init(zero), length=_STEPS_TO_SETTLE)[1].max()) / size or 1.0
 
 
 @functools.lru_cache(maxsize=64)

@@ -39,7 +39,8 @@ def image_gradient(current: Current, theta: jax.Array, image: jax.Array, key: ja
             value = objective.loss(output.logits, *probed) if objective.loss else jnp.float32(0)
         return value, Seen(output, probed, value)
 
-    return jax.grad(loss, has_aux=True)(theta)
+    gradient, seen = jax.grad(loss, has_aux=True)(theta)
+    return current.steered(gradient, seen.output.logits), seen
 
 
 def filtered_gradient(
@@ -83,7 +84,7 @@ def lazy_filtered_gradient(
 
         def accepted() -> Gradient:
             loss, slope = jax.value_and_grad(loss_of)(logits, *probed)
-            return _finite_or_dropped(backward(slope)[0], output, jnp.array(True), loss)
+            return _finite_or_dropped(current.steered(backward(slope)[0], logits), output, jnp.array(True), loss)
 
         return jax.lax.cond(_passes(selection, probed), accepted, rejected) if probed else accepted()
 

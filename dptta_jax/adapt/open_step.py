@@ -68,6 +68,7 @@ def open_step(adaptation: Adaptation, selection: Selection, batching: Batching, 
 
         means = _statistics(current, batch, keys, first, batching) if objective.statistics else []
         learner = adaptation.advance(learner, hyper, delta, means, [jnp.float32(0)] * len(means))
+        learner = adaptation.guarded(learner, params, batching.batch_size)
         memory = optax.tree.where(kept > 0, selection.update(memory, observed), memory)
         state = optax.tree.where(selection.collapsed(memory), fresh(), OpenState(learner, memory))
         return state, Info(first.output.logits, grads.kept, grads.kept & clipped, grads.loss, grads.norm)

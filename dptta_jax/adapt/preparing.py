@@ -1,6 +1,7 @@
 """Runs an objective's `prepare`, and starts its statistics, on public images or on made-up ones."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 import jax
@@ -11,23 +12,28 @@ from jax.sharding import Mesh
 
 from dptta_jax.adapt.adaptation import Adaptation, Current, Prepared
 from dptta_jax.adapt.dynamics import dynamics_of
+from dptta_jax.adapt.guard import WITNESSES
+from dptta_jax.adapt.made_up import dead_leaves
 from dptta_jax.adapt.mesh import BY_IMAGE, REPLICATED
 from dptta_jax.adapt.microbatch import map_in_slices
 from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.runner import compile_sharded, put_batch
 from dptta_jax.adapt.state import DATA_AXIS, Batch
 from dptta_jax.errors import UserError
-from dptta_jax.methods.given import OfOneImage, Public
+from dptta_jax.methods.given import FEW, OfOneImage, Public
 from dptta_jax.methods.records import Objective
 from dptta_jax.output import Output
 from dptta_jax.privacy.devices import psum_once
 from dptta_jax.trees import PyTree
 
 Batches = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]  # images, and which are real
+_UNUSABLE = "None of the public images could be used. Give readable, clean images as public_data."
 
 
-def made_up_images(image: jax.ShapeDtypeStruct, count: int = 16) -> np.ndarray:
-    """Random textures from 0 to 255, whose amplitude falls with the frequency as a photo's does."""
+def made_up_images(image: jax.ShapeDtypeStruct, count: int = FEW) -> np.ndarray:
+    """From 0 to 255. Any shape that is no picture's gets random textures, whose amplitude falls with the frequency."""
+    if len(image.shape) == 3 and image.shape[2] in (1, 3):
+        return dead_leaves(*image.shape[:2], count)[..., : image.shape[2]].astype(image.dtype)
     rng, axes = np.random.default_rng(0), tuple(range(1, min(len(image.shape), 2) + 1))
     grids = np.meshgrid(*(np.fft.fftfreq(image.shape[axis - 1]) for axis in axes), indexing="ij")
     falloff = 1 / np.maximum(np.linalg.norm(grids, axis=0), 1 / image.shape[0])
@@ -51,22 +57,31 @@ def public_view(
 ) -> Public:
     """`params` are on `mesh`. Without `batches`, the images are made up."""
 
+    read = batches or (lambda: in_batches(made_up_images(image), FEW)())
+
+    def first(count: int) -> np.ndarray:
+        usable = (one for images, real in read() for one in images[real])
+        if not (found := list(itertools.islice(usable, count))):
+            raise UserError(_UNUSABLE)
+        return np.stack(found)
+
     def batch_means(function: OfOneImage) -> Iterator[tuple[PyTree, int]]:
         summed, found = _compile_sum(network, function, microbatch, mesh), False
-        for images, real in (batches or in_batches(made_up_images(image), 16))():
+        for images, real in read():
             total, count = jax.device_get(summed(params, put_batch(images, real, mesh)))
             if count:
                 found = True
                 yield jax.tree.map(functools.partial(np.multiply, 1 / count), total), int(count)
         if not found:
-            raise UserError("None of the public images could be used. Give readable, clean images as public_data.")
+            raise UserError(_UNUSABLE)
 
-    return Public(batch_means, network.tensors(network.source), network.anatomy_of(params, {}), batches is None)
+    return Public(batch_means, network.tensors(network.source), network.anatomy_of(params, {}), batches is None, first)
 
 
 def prepare(objective: Objective, public: Public) -> Prepared:
     starts = tuple(statistic.init(public) if statistic.init else None for statistic in objective.statistics)
-    return jax.device_get(Prepared(objective.prepare(public) if objective.prepare else None, starts))
+    witnesses = public.first(WITNESSES) if objective.guard else None
+    return jax.device_get(Prepared(objective.prepare(public) if objective.prepare else None, starts, witnesses))
 
 
 def joined(

@@ -56,17 +56,18 @@ def private_step(adaptation: Adaptation, batching: Batching, noise: str, steps: 
         local, info = scan_microbatches(add_microbatch, nothing, inputs, batching.microbatch)
         return jax.lax.psum(local, DATA_AXIS), info
 
-    def release(state: PrivateState, hyper: Hyper, total: jax.Array) -> PrivateState:
+    def release(state: PrivateState, params: PyTree, hyper: Hyper, total: jax.Array) -> PrivateState:
         # The divisor is B, whatever padding the devices and microbatches needed.
         bound, slots = layout.bound(hyper), jnp.float32(batching.batch_size)
         mean, noise_state = privatizer(bound, hyper.noise_multiplier).update(
             ClippedSum(total, slots, bound), state.noise
         )
         delta, means, noises = layout.split(mean, hyper, hyper.noise_multiplier / slots)
-        return PrivateState(adaptation.advance(state.learner, hyper, delta, means, noises), noise_state)
+        learner = adaptation.advance(state.learner, hyper, delta, means, noises)
+        return PrivateState(adaptation.guarded(learner, params, batching.batch_size), noise_state)
 
     def step(state: PrivateState, params: PyTree, hyper: Hyper, batch: Batch) -> tuple[PrivateState, Info]:
         total, info = gather(state.learner, params, hyper, batch, 0)
-        return release(state, hyper, total), info
+        return release(state, params, hyper, total), info
 
     return Step(init, step, reset, Halves(gather, release, layout.size))

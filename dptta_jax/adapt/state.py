@@ -38,6 +38,8 @@ class Learner(NamedTuple):
     steps: jax.Array
     released: tuple[PyTree, ...]  # the state of each statistic
     teacher: jax.Array | None  # the moving average of θ, if the objective has one
+    travelled: jax.Array | None = None  # the sum of the steps' η, if the objective is steered
+    watch: PyTree = None  # the guard's state, if it has one
 
 
 class Info(NamedTuple):
@@ -53,11 +55,12 @@ class Info(NamedTuple):
 class Halves(NamedTuple):
     """A step in two parts, for images that arrive a few at a time. The sum between them is as sensitive as they are.
 
-    `gather(learner, params, hyper, batch, first_slot) -> (sum, info)`; `release(state, hyper, sum) -> state`.
+    `gather(learner, params, hyper, batch, first_slot) -> (sum, info)`; `release(state, params, hyper, sum)`
+    gives the next state.
     """
 
     gather: Callable[[Learner, PyTree, Hyper, Batch, PyTree], tuple[jax.Array, Info]]
-    release: Callable[[PyTree, Hyper, jax.Array], PyTree]
+    release: Callable[[PyTree, PyTree, Hyper, jax.Array], PyTree]
     size: int  # of the sum
 
 

@@ -47,8 +47,9 @@ def player(game: Game, recipe: Recipe, runs: int) -> Callable[[np.ndarray, Hyper
     """
     trials = min(runs, _RUNS_AT_ONCE)
     mesh, config = mesh_for([trials], BATCH_SIZE), recipe.config
+    # The method has its parts already.
     config = config.updated(
-        {"batch_size": BATCH_SIZE, "microbatch": BATCH_SIZE, "adapts": game.method.objective.tensors}
+        {"batch_size": BATCH_SIZE, "microbatch": BATCH_SIZE, "adapts": game.method.objective.tensors, "equaliser": None}
     )
     params = place(game.classifier.params, mesh, REPLICATED)
     step = build(game.classifier, config, mesh, params, own=game.method, public=game.public, steps=game.epoch).step

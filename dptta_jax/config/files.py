@@ -24,11 +24,15 @@ def default_config() -> ml_collections.ConfigDict:
 
 
 def read_config(name: str) -> tuple[Config, list[dict[str, Any]] | None]:
-    """The config of a file or a built-in name, and its `sweep` if it has one."""
+    """The config of a file or a built-in name, and its `sweep` if it has one.
+
+    As in ml_collections, `name:variant` calls `get_config("variant")`.
+    """
+    name, *variant = [name] if Path(name).expanduser().is_file() else name.rsplit(":", 1)
     path = _find(name)
     try:
         names = runpy.run_path(str(path))
-        config = names["get_config"]() if "get_config" in names else None
+        config = names["get_config"](*variant) if "get_config" in names else None
     except Exception as error:  # it is the user's own code
         raise UserError(f"The config {path} fails with {type(error).__name__}: {first_line(error)}") from error
     values = config.to_dict() if isinstance(config, ml_collections.ConfigDict) else config

@@ -6,6 +6,7 @@ from typing import Any
 
 from dptta_jax.config.schema import Config, MethodConfig
 from dptta_jax.errors import UserError, listed
+from dptta_jax.methods.equaliser import equaliser
 from dptta_jax.methods.records import Method
 from dptta_jax.methods.registry import make_method, own_settings
 
@@ -26,5 +27,7 @@ def method_for(config: Config, num_classes: int, own: Method | None = None) -> M
     """With the fields that any method can have put into its objective."""
     method = own or make_method(config.method.name, num_classes, **config.method.settings)
     changes: dict[str, Any] = {"pull": config.pull, "tensors": config.adapts}
+    if config.equaliser and config.mode != "source":
+        changes["parts"] = (*method.objective.parts, equaliser(correlated=config.noise == "correlated"))
     objective = dataclasses.replace(method.objective, **{k: v for k, v in changes.items() if v is not None})
     return dataclasses.replace(method, objective=objective)

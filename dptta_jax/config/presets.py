@@ -28,6 +28,11 @@ class Choice:
         return f"from {self.table}" + (f". No preset fits exactly: {'; '.join(self.misfits)}" if self.misfits else "")
 
 
+def has_presets(config: Config) -> bool:
+    """Whether there is a table that was tuned for this model."""
+    return bool(config.presets) or (config.model in (DEMO_MODEL, PAPER_MODEL) and not config.image_size)
+
+
 def choose_preset(config: Config, sigma: float) -> Choice:
     on_demo, misfits = config.model == DEMO_MODEL, []
     if config.presets:
@@ -51,7 +56,9 @@ def choose_preset(config: Config, sigma: float) -> Choice:
     if preset.batch_size != config.batch_size:
         misfits.append(f"tuned for batch size {preset.batch_size}")
     misfits += [
-        f"tuned with no {name} set" for name in ("pull", "adapts") if getattr(config, name) and not config.presets
+        f"tuned with no {name} set"
+        for name in ("pull", "adapts", "equaliser")
+        if getattr(config, name) and not config.presets
     ]
     return Choice(preset, origin, tuple(misfits))
 

@@ -5,17 +5,20 @@ import functools
 import hashlib
 import json
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dptta_jax.adapt.dynamics import dynamics_of
+from dptta_jax.adapt.gauge import Gauge
 from dptta_jax.adapt.modes import CLIPPING_MODES
 from dptta_jax.adapt.state import Hyper
 from dptta_jax.config.method import method_for, with_method_defaults
 from dptta_jax.config.options import Role
-from dptta_jax.config.presets import Choice, choose_preset
+from dptta_jax.config.presets import Choice, choose_preset, has_presets
 from dptta_jax.config.schema import LIMITS, Config
+from dptta_jax.config.step_sizes import STEERED, step_sizes
 from dptta_jax.data import identity
 from dptta_jax.data.demo import is_demo
 from dptta_jax.data.order import Stream
@@ -36,6 +39,7 @@ class Recipe:
     origin: str  # of η and C, in words
     privacy: dict[str, Any] | None
     choice: Choice | None = None  # of a preset, if one was used
+    by_rule: bool = False  # η is from `learning_rate=auto`
 
     @property
     def is_borrowed(self) -> bool:
@@ -63,8 +67,23 @@ class Recipe:
         )
 
 
-def make_recipe(given: Config, num_classes: int, stream: Stream | None = None, own: Method | None = None) -> Recipe:
+class Survey(NamedTuple):
+    """What may be known of the model."""
+
+    gauge: Callable[[Config], Gauge] | None = None  # without it, an unset η is borrowed from another model's preset
+    has_stem: bool = False
+    knows_photos: bool = False  # it is an ImageNet model, so made-up images stand for its own kind
+
+
+def make_recipe(
+    given: Config,
+    num_classes: int,
+    stream: Stream | None = None,
+    own: Method | None = None,
+    survey: Survey = Survey(),  # noqa: B008
+) -> Recipe:
     """`stream` is None where it is not known beforehand. `own` stands in place of the method that `given` names."""
+    given = _with_equaliser(given, survey)
     objective = method_for(with_method_defaults(given, own), num_classes, own).objective
     config, privacy = _with_noise(given, objective, stream) if given.mode == "dp" else (_without_noise(given), None)
 
@@ -75,6 +94,10 @@ def make_recipe(given: Config, num_classes: int, stream: Stream | None = None, o
     config = config.updated({name: Config.model_fields[name].default for name in unread})
 
     origin, choice = "the best on the tuning data" if config.tuning_rates else "as given", None
+    if by_rule := learns and _is_by_rule(config, objective, survey):
+        config, origin = _with_step_sizes(_with_public_data(config, objective, True), objective, stream, survey)
+    elif objective.steering and "clip_norm" in needed:
+        config = config.updated({"clip_norm": config.clip_norm or 1.0})
     if unset := [name for name in needed if getattr(config, name) is None]:
         choice = choose_preset(config, config.noise_multiplier or 0.0)
         origin = choice.origin if unset == needed else f"{unset[0]} {choice.origin}"
@@ -82,7 +105,37 @@ def make_recipe(given: Config, num_classes: int, stream: Stream | None = None, o
     # A preset's learning rate only holds with the ρ and α that it was tuned with.
     tuned = choice.preset if choice and "learning_rate" in unset else None
     config = with_method_defaults(config, own, {"rho": tuned.rho, "fisher_alpha": tuned.fisher_alpha} if tuned else {})
-    return Recipe(_with_public_data(config, method_for(config, num_classes, own).objective), origin, privacy, choice)
+    config = _with_public_data(config, method_for(config, num_classes, own).objective, by_rule)
+    return Recipe(config, origin, privacy, choice, by_rule)
+
+
+def _with_equaliser(config: Config, survey: Survey) -> Config:
+    """`auto` has it wherever the model's own kind of image is known."""
+    if config.mode == "source":
+        return config.updated({"equaliser": None})
+    if config.equaliser is not None or config.method.name != "auto":
+        return config
+    has_reference = survey.knows_photos or bool(config.public_data) or is_demo(config.data.source)
+    return config.updated({"equaliser": survey.has_stem and has_reference})
+
+
+def _is_by_rule(config: Config, objective: Objective, survey: Survey) -> bool:
+    if config.learning_rate is not None:
+        return config.learning_rate == "auto"
+    if objective.steering:
+        return not config.presets
+    return survey.gauge is not None and not has_presets(config)
+
+
+def _with_step_sizes(config: Config, objective: Objective, stream: Stream | None, survey: Survey) -> tuple[Config, str]:
+    if objective.steering:
+        gauge = STEERED
+    elif survey.gauge:
+        gauge = survey.gauge(config)
+    else:
+        raise UserError("learning_rate=auto needs the shape of your images. Give some public ones as public_data.")
+    rate, clip, reasons = step_sizes(config, objective, gauge, _longest_epoch(config, stream) if stream else None)
+    return config.updated({"learning_rate": rate, "clip_norm": clip}), reasons
 
 
 def _with_noise(config: Config, objective: Objective, stream: Stream | None) -> tuple[Config, dict[str, Any] | None]:
@@ -112,8 +165,8 @@ def _without_noise(config: Config) -> Config:
     return config.without(Role.DP_ONLY).updated({"epsilon": None})
 
 
-def _with_public_data(config: Config, objective: Objective) -> Config:
-    if config.mode == "source" or not objective.reads_public_data:
+def _with_public_data(config: Config, objective: Objective, by_rule: bool) -> Config:
+    if config.mode == "source" or not (objective.reads_public_data or by_rule):
         return config.updated({"public_data": None})
     if config.public_data is None and is_demo(config.data.source):
         return config.updated({"public_data": "demo:public"})
@@ -132,8 +185,10 @@ def noise_epochs(stream: Stream, setting: str) -> list[slice]:
 
 def horizon(config: Config, stream: Stream) -> int | None:
     """The longest noise epoch, which only correlated noise needs to know."""
-    if config.noise != "correlated":
-        return None
+    return _longest_epoch(config, stream) if config.noise == "correlated" else None
+
+
+def _longest_epoch(config: Config, stream: Stream) -> int:
     return max(epoch.stop - epoch.start for epoch in noise_epochs(stream, config.setting))
 
 

@@ -1,7 +1,7 @@
 """Every config field: its type, default, allowed values and help."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
@@ -37,6 +37,7 @@ _CLIP_NORM = Rule(
     f"a number above {CLIP_NORMS[0]} and below {CLIP_NORMS[1]}", {"gt": CLIP_NORMS[0], "lt": CLIP_NORMS[1]}
 )
 _SHARE = Rule("a number from 0 to below 1", {"ge": 0, "lt": 1})
+_RATE = Rule(f"auto, or {NOT_NEGATIVE.wording}")
 _RATES = Rule("a list of numbers above 0, such as 0.01,0.1", is_text=True)
 
 
@@ -100,13 +101,15 @@ class Config(Record, frozen=True):
         None, whole(0), "Makes the noise reproducible, and voids the guarantee. Unset: secret.", PER_TRIAL, DP_ONLY)
     max_appearances: int = option(
         1, whole(1), "How many images one record (a patient, say) may have. ε is then for that.", PER_TRIAL, DP_ONLY)
-    learning_rate: float | None = option(
-        None, NOT_NEGATIVE, "η, which scales the optimizer's output. Unset: from the presets.", PER_TRIAL)
-    clip_norm: float | None = option(None, _CLIP_NORM, "C. Unset: from the presets.", PER_TRIAL)
+    learning_rate: Annotated[float, pydantic.Field(**NOT_NEGATIVE.limits)] | Literal["auto"] | None = option(
+        None, _RATE, "η, which scales the optimizer's output. Unset: this model's preset, or else auto.", PER_TRIAL)
+    clip_norm: float | None = option(None, _CLIP_NORM, "C. Unset: from the presets, or as η is by auto.", PER_TRIAL)
     pull: float | None = option(
         None, _SHARE, "The share of the way back to the source model that each step goes. Unset: the method's.")
     adapts: str | None = option(
         None, TEXT, "What adapts: norms, scales, biases, head, or names such as *.bias. Unset: the method's.")
+    equaliser: bool | None = option(
+        None, FLAG, "Filters the input toward the spectrum of public_data, or of photos. Unset: in auto, if it can.")
     max_gradient_norm: float | None = option(
         None, POSITIVE, "Drops an image whose gradient is longer. Not private, so not in dp.", PER_TRIAL)
     max_loss: float | None = option(

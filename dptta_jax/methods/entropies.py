@@ -5,6 +5,10 @@ import math
 import jax
 import jax.numpy as jnp
 
+# A sensitivity is the length of the margin's gradient, which holds for small moves only. However calm a model is at
+# its source, it is treated as one in which noise of 0.03 in each value moves the margin by a nat.
+LEAST_SENSITIVITY = 30.0
+
 
 def entropy(logits: jax.Array) -> jax.Array:
     """Shannon's entropy of softmax(logits), in nats."""
@@ -23,3 +27,9 @@ def opinion_entropy(logits: jax.Array) -> jax.Array:
 def confidence_weight(uncertainty: jax.Array, num_classes: int) -> jax.Array:
     """EATA's and DeYO's weight, which favours confident images."""
     return jax.lax.stop_gradient(jnp.exp(0.4 * math.log(num_classes) - uncertainty))
+
+
+def margin(logits: jax.Array) -> jax.Array:
+    """The lead of the likeliest class over the next, in nats. Its gradient does not vanish as the model grows sure."""
+    first, second = jax.lax.top_k(logits, 2)[0]
+    return first - second

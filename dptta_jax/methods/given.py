@@ -1,10 +1,12 @@
 """What a method is given: one image of the stream, the public images, and the model's parts."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
+import numpy as np
 import optax
 
 from dptta_jax.output import Output
@@ -52,6 +54,7 @@ class Anatomy:
     std: tuple[float, ...] = ()
 
 
+FEW = 16  # images: enough to measure a scale
 # Of `(model, image)`. `model(image)` is the source model, and `model(image, adapted)` takes other adapted tensors.
 OfOneImage = Callable[[Callable[..., Output], jax.Array], PyTree]
 
@@ -64,18 +67,22 @@ class Public:
         batch_means: `batch_means(function)` yields, for each batch, the mean of `function(model, image)` over the
             images for which it is finite, and their count.
         adapted: the tensors that adapt, by name, at their source values.
-        made_up: no public images were named, so these are random textures.
+        made_up: no public images were named, so these are random shapes with the spectrum of photos.
+        first: `first(count)` gives that many of the images, or all if there are fewer.
     """
 
     batch_means: Callable[[OfOneImage], Iterator[tuple[PyTree, int]]]
     adapted: dict[str, jax.Array] = dataclasses.field(repr=False)
     anatomy: Anatomy
     made_up: bool
+    first: Callable[[int], np.ndarray]
 
-    def mean(self, function: OfOneImage) -> PyTree:
-        """The mean of `function(model, image)` over all the images."""
+    def mean(self, function: OfOneImage, enough: float = math.inf) -> PyTree:
+        """The mean of `function(model, image)` over all the images, or over the first batches that hold `enough`."""
         mean, seen = None, 0
         for batch, count in self.batch_means(function):
             seen += count
             mean = batch if mean is None else optax.incremental_update(batch, mean, count / seen)
+            if seen >= enough:
+                break
         return mean

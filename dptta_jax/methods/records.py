@@ -55,6 +55,23 @@ class Statistic:
 
 
 @dataclasses.dataclass(frozen=True)
+class Steering:
+    """Spends the clipping norm, and so the noise, on chosen directions of θ.
+
+    Each gradient is stretched and given its length before it is clipped, and the update is stretched again.
+
+    Attributes:
+        stretch: `stretch(tensors, public, travelled)` is a symmetric linear map of the adapted tensors, by name. It
+            should give a move of length 1 an effect of about one nat on the logits, which `learning_rate=auto` assumes.
+            `travelled` is η times the steps since the source model, with a head start.
+        length: `length(logits)` is that of one image's gradient, from 0 to 1.
+    """
+
+    stretch: Callable[[dict[str, jax.Array], PyTree, jax.Array], dict[str, jax.Array]]
+    length: Callable[[jax.Array], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
 class Objective:
     """What to learn from one image, with no memory of raw data. It is all that the private step ever sees.
 
@@ -74,6 +91,8 @@ class Objective:
         pull: the share of θ − θ₀ that is taken back after each step. The config's `pull` overrides it.
         tensors: which tensors adapt, written as the config's `adapts`, which overrides it.
         needs_public_data: whether `prepare` must have real images. If not, it gets made-up ones when none are named.
+        steering: reshapes each gradient, and the update.
+        guard: whether to go back to the source model, and slow down, when θ has gone bad on public or made-up images.
     """
 
     loss: Callable[..., jax.Array] | None = None
@@ -90,6 +109,8 @@ class Objective:
     pull: float = 0.0
     tensors: str = "norms"
     needs_public_data: bool = True
+    steering: Steering | None = None
+    guard: bool = False
 
     def __post_init__(self) -> None:
         if self.example_loss and (self.loss or self.probe):
@@ -112,7 +133,7 @@ class Objective:
 
     @property
     def reads_public_data(self) -> bool:
-        return bool(self.prepare) or any(statistic.init for statistic in self.statistics)
+        return bool(self.prepare) or self.guard or any(statistic.init for statistic in self.statistics)
 
 
 @dataclasses.dataclass(frozen=True)

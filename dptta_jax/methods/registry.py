@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dptta_jax.errors import UserError, first_line, suggestion
+from dptta_jax.methods.auto import auto
 from dptta_jax.methods.deyo import deyo, deyo_come
 from dptta_jax.methods.eata import eata, with_fisher_anchor
 from dptta_jax.methods.neo import neo
@@ -21,7 +22,9 @@ from dptta_jax.methods.tent import tent
 
 Factory = Callable[..., Method]  # factory(num_classes, **settings)
 
-METHODS: dict[str, Factory] = {method.__name__: method for method in (tent, eata, sar, deyo, deyo_come, spa, roid, neo)}
+METHODS: dict[str, Factory] = {
+    method.__name__: method for method in (tent, eata, sar, deyo, deyo_come, spa, roid, neo, auto)
+}
 
 
 @functools.cache

@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dptta_jax import build
+from dptta_jax.adapt.preparing import Batches
 from dptta_jax.classifier import Classifier, class_index
 from dptta_jax.config.options import Role
-from dptta_jax.config.recipe import make_recipe
+from dptta_jax.config.recipe import Survey, make_recipe
 from dptta_jax.config.schema import Config, DataConfig
 from dptta_jax.data import identity
 from dptta_jax.data.catalog import NO_LABEL, Catalog
@@ -25,6 +27,8 @@ from dptta_jax.privacy.statement import TUNED_ON_THE_STREAM
 from dptta_jax.running.trial import Trial
 from dptta_jax.running.tuning import source_name
 from dptta_jax.storage.exports import earlier_stages
+
+_STEP_SIZES = ("learning_rate", "clip_norm")
 
 
 def plan_trials(configs: Sequence[Config], sweep: bool, planner: "Planner | None" = None) -> list[Trial]:
@@ -54,7 +58,10 @@ class _Source(NamedTuple):
 class Planner:
     """Loads each model, and lists each source, once for all trials."""
 
-    def __init__(self) -> None:
+    def __init__(self, stored: Sequence[dict[str, Any]] = ()) -> None:
+        """`stored` has the identities of the trials that are to be resumed."""
+        self._stored, self._survey = stored, functools.cache(self._survey_of)
+        self._batches = functools.cache(build.batches_of)
         self._model, self._earlier = functools.cache(load_model), functools.cache(earlier_stages)
         self._source, self._stream = functools.cache(_open), functools.cache(_arrange)
         self._classifier, self._check = functools.cache(Classifier.of), functools.cache(build.check)
@@ -63,19 +70,38 @@ class Planner:
         self._hashes: dict[tuple[Visit, ...], str] = {}
 
     def trial(self, given: Config, in_sweep: bool = False) -> Trial:
+        """A stored trial keeps the step sizes that it began with: another model's preset, as release 0.1.0 chose
+        them, or the rule's as other hardware rounded them.
+        """
+        if self._stored and given.learning_rate is None:
+            borrowed = self._trial(given, in_sweep, measure=False)
+            if any(all(one[n] == borrowed.identity[n] for n in _STEP_SIZES) for one in self._stored_like(borrowed)):
+                return borrowed
+        trial = self._trial(given, in_sweep, measure=True)
+        for stored in self._stored_like(trial) if trial.recipe.by_rule else ():
+            sizes = {name: stored[name] for name in _STEP_SIZES if stored[name] and trial.identity[name]}
+            if all(math.isclose(value, trial.identity[name], rel_tol=0.15) for name, value in sizes.items()):
+                config = trial.config.updated(sizes | ({"clip_norm": given.clip_norm} if given.clip_norm else {}))
+                return dataclasses.replace(trial, recipe=dataclasses.replace(trial.recipe, config=config))
+        return trial
+
+    def _stored_like(self, trial: Trial) -> list[dict[str, Any]]:
+        """Those that differ from it in their step sizes at most."""
+        rest = {name: value for name, value in trial.identity.items() if name not in _STEP_SIZES}
+        return [stored for stored in self._stored if all(stored.get(name) == value for name, value in rest.items())]
+
+    def _trial(self, given: Config, in_sweep: bool, measure: bool) -> Trial:
         given = _completed(given)
         model = self._model(given.model, given.dtype, given.image_size)
         catalog, visits, classes = self._source(model, given.data.without(Role.ORDER))
         stream = self._stream(visits, given.data, given.batch_size, given.seed)
         classifier = self._classifier(model, classes)
-        recipe = make_recipe(given, classifier.num_classes, stream)
-        config, public = recipe.config, None
+        survey = self._survey(classifier) if measure else self._survey(classifier)._replace(gauge=None)
+        recipe = make_recipe(given, classifier.num_classes, stream, survey=survey)
+        config, public = recipe.config, self._public_for(recipe.config, model)
         self._check(classifier, build.step_config(config))
-        if config.public_data:
-            reading = DataConfig(**config.data.model_dump(include={"shuffle", "tfds_dir", "white_level"}))
-            public = self._public(config.public_data, model, config.batch_size, reading)
-            if config.mode == "dp":
-                self._check_is_public(public, stream, config)
+        if public and config.mode == "dp":
+            self._check_is_public(public, stream, config)
         # In a sweep, a field that is meant for some trials does nothing in the others.
         unread = (*_unread_data_fields(config, catalog), *(() if in_sweep else _unread_fields(given, config)))
         hashes = self._hash(stream), self._hash(public) if public else ""
@@ -87,6 +113,18 @@ class Planner:
 
     def shared_photo(self, one: Stream, other: Stream) -> str | None:
         return self._shared(one, other)
+
+    def _public_for(self, config: Config, model: Model) -> Stream | None:
+        reading = DataConfig(**config.data.model_dump(include={"shuffle", "tfds_dir", "white_level"}))
+        return self._public(config.public_data, model, config.batch_size, reading) if config.public_data else None
+
+    def _survey_of(self, classifier: Classifier) -> Survey:
+        def batches(config: Config) -> Batches | None:
+            assert classifier.model is not None
+            public = self._public_for(config, classifier.model)
+            return self._batches(public, classifier.model, config.data.without(Role.ORDER)) if public else None
+
+        return build.survey(classifier, batches)
 
     def _hash(self, stream: Stream) -> str:
         if (visits := tuple(stream.visits)) not in self._hashes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from dptta_jax.config.schema import Config, DataConfig
 from dptta_jax.data.catalog import NO_LABEL
@@ -25,10 +26,10 @@ _NO_EXTRA_FILES = {"diagnostics": False, "export_model": False}
 
 
 class RateSearch:
-    def __init__(self, configs: Sequence[Config]) -> None:
+    def __init__(self, configs: Sequence[Config], stored: Sequence[dict[str, Any]] = ()) -> None:
         if any(config.tuning_rates and config.learning_rate is not None for config in configs):
             raise UserError("learning_rate and tuning_rates are both set. Set one of them to None.")
-        self._configs, self._planner = configs, Planner()
+        self._configs, self._planner = configs, Planner(stored)
         self._candidates = [self._candidates_for(config) for config in configs]
         self.trials = self._plan_search([one for candidates in self._candidates for one in candidates])
         # With stand-in rates, so that a mistake in the second stage shows before the first has run.

@@ -9,11 +9,12 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
+from dptta_jax import build
 from dptta_jax.adapt import health
 from dptta_jax.adapt.network import Predict
 from dptta_jax.classifier import chosen_tensors
 from dptta_jax.config.method import method_for
-from dptta_jax.config.recipe import Recipe
+from dptta_jax.config.recipe import Recipe, Survey
 from dptta_jax.errors import UserError
 from dptta_jax.methods.records import Method
 from dptta_jax.models.hub import PAPER_MODEL
@@ -24,7 +25,7 @@ from dptta_jax.serving.ledger import Ledger
 from dptta_jax.serving.options import Adapts, adapter_config, adapter_recipe, with_adapts
 from dptta_jax.serving.restoring import restored
 from dptta_jax.serving.saved import Saved, read_saved, write_saved
-from dptta_jax.serving.session import Session
+from dptta_jax.serving.session import Session, public_batches
 from dptta_jax.serving.subjects import Checkpoint, OwnModel
 from dptta_jax.storage.exports import Provenance, earlier_stages, export_into
 from dptta_jax.trees import PyTree, map_named
@@ -46,14 +47,14 @@ class Adapter:
 
     Args:
         model: a hub id, a folder, or "demo". The default is the paper's ViT-B/16.
-        method: a method's name, or a `Method` of your own.
+        method: a method's name ("auto" has nothing to tune), or a `Method` of your own.
         predict, params: in place of `model`, any JAX model: `predict(params, images)` gives logits, or an `Output`.
         adapts: which tensors adapt: names and patterns, as the config's field, or a function that is asked about
             each dotted name in `params`. A `predict` of your own needs it.
         **options: these fields of the command line, without `data.` or `method.`: mode, epsilon, delta,
-            noise_multiplier, noise, noise_seed, max_appearances, learning_rate, clip_norm, pull, presets, public_data,
-            batch_size, seed, dtype, image_size, microbatch, preprocess, classes, class_names, white_level, and the
-            method's own. `public_data` (or `fisher_data`) may also be a list of public images.
+            noise_multiplier, noise, noise_seed, max_appearances, learning_rate, clip_norm, pull, equaliser, presets,
+            public_data, batch_size, seed, dtype, image_size, microbatch, preprocess, classes, class_names,
+            white_level, and the method's own. `public_data` (or `fisher_data`) may also be a list of public images.
     """
 
     def __init__(
@@ -77,13 +78,16 @@ class Adapter:
         config = adapter_config(None if is_own else model or PAPER_MODEL, method, options)
         subject = OwnModel(predict, params) if predict else Checkpoint.of(config)
         own = method if isinstance(method, Method) else None
-        num_classes = subject.classifier().num_classes if isinstance(subject, Checkpoint) else 2  # not yet known
-        recipe = adapter_recipe(with_adapts(config, adapts, subject.adaptable), num_classes, own)
+        public = None if public is None else subject.prepare(public)
+        num_classes, survey = _surveyed(subject, own, public)
+        recipe = adapter_recipe(with_adapts(config, adapts, subject.adaptable), num_classes, own, survey)
         if isinstance(subject, OwnModel):
             chosen_tensors(method_for(recipe.config, num_classes, own).objective, params, None)
         if recipe.is_borrowed:
             _log.warning("Using %s.", recipe.describe_steps())
-        self._set_up(subject, recipe, own, None if public is None else subject.prepare(public), None)
+        elif recipe.by_rule:
+            _log.info("Using %s.", recipe.describe_steps())
+        self._set_up(subject, recipe, own, public, None)
 
     def _set_up(
         self, subject: Checkpoint | OwnModel, recipe: Recipe, own: Method | None, public: Any, saved: Saved | None
@@ -253,6 +257,19 @@ class Adapter:
             "piled_up_noise": session.piled_up_noise(books) if session and books else 0.0,
         }
         return Saved(about, session.arrays(books) if session and books else {}, ledger)
+
+
+def _surveyed(subject: Checkpoint | OwnModel, own: Method | None, public: np.ndarray | None) -> tuple[int, Survey]:
+    """Its count of classes, too. Of a user's own `predict` nothing is known without an image."""
+    if isinstance(subject, Checkpoint):
+        classifier = subject.classifier()
+    elif public is not None:
+        classifier = subject.classifier(jax.ShapeDtypeStruct(public.shape[1:], public.dtype))
+    else:
+        return 2, Survey()
+    return classifier.num_classes, build.survey(
+        classifier, lambda config: public_batches(classifier, config, public), own
+    )
 
 
 def _counts(books: Books | None) -> dict[str, int]:

@@ -112,7 +112,7 @@ class Online:
 
     def _released(self, at: Position) -> Position:
         assert self._release is not None
-        return Position(self._release(at.state, self._hyper, at.waiting), 0, self._nothing, at.steps + 1)
+        return Position(self._release(at.state, self._params, self._hyper, at.waiting), 0, self._nothing, at.steps + 1)
 
     def _queued(self, at: Position, images: np.ndarray) -> tuple[Position, np.ndarray]:
         """Filters and batch means need the whole batch at once."""

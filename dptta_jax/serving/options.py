@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dptta_jax.config.recipe import Recipe, make_recipe
+from dptta_jax.config.recipe import Recipe, Survey, make_recipe
 from dptta_jax.config.schema import Config
 from dptta_jax.errors import UserError, listed, suggestion
+from dptta_jax.methods import auto
 from dptta_jax.methods.records import Method
 from dptta_jax.methods.registry import name_of, own_settings
 from dptta_jax.models.hub import DEMO_MODEL
@@ -18,7 +19,8 @@ Adapts = Callable[[str], bool] | str | Sequence[str]
 
 _SHARED = (
     "mode", "epsilon", "delta", "noise_multiplier", "noise", "noise_seed", "max_appearances", "learning_rate",
-    "clip_norm", "pull", "presets", "public_data", "batch_size", "seed", "dtype", "image_size", "microbatch",
+    "clip_norm", "pull", "equaliser", "presets", "public_data", "batch_size", "seed", "dtype", "image_size",
+    "microbatch",
 )  # fmt: skip
 _OF_DATA = ("preprocess", "classes", "class_names", "white_level")
 
@@ -33,7 +35,8 @@ def adapter_config(model: Any, method: str | Method, options: dict[str, Any]) ->
     if unknown := [name for name in options if name not in fields]:
         raise UserError(f"An Adapter with this method has no option {unknown[0]}. {suggestion(unknown[0], fields)}")
     fixed = {"model": model, "method.name": name, "data.source": "demo" if model == DEMO_MODEL else "calls"}
-    config = Config().updated({fields[name]: value for name, value in options.items()} | fixed)
+    given = (auto.FIELDS if method == "auto" else {}) | options
+    config = Config().updated({fields[name]: value for name, value in given.items()} | fixed)
     if (names := config.data.class_names) and os.path.isfile(os.path.expanduser(names)):
         config = config.updated({"data.class_names": Path(names).expanduser().absolute()})
     if model is None:
@@ -52,8 +55,8 @@ def with_adapts(config: Config, adapts: Adapts | None, names: Sequence[str]) -> 
     return config.updated({"adapts": adapts})
 
 
-def adapter_recipe(config: Config, num_classes: int, own: Method | None) -> Recipe:
-    recipe = make_recipe(config, num_classes, own=own)
+def adapter_recipe(config: Config, num_classes: int, own: Method | None, survey: Survey) -> Recipe:
+    recipe = make_recipe(config, num_classes, own=own, survey=survey)
     # In every mode, `ids=` reads the first, and a user's own `predict` needs the second.
     kept = config.model_dump(include={"max_appearances", "adapts"})
     return dataclasses.replace(recipe, config=recipe.config.updated(kept))
@@ -63,5 +66,6 @@ def _check_own_model(config: Config, options: dict[str, Any]) -> None:
     if unused := [name for name in ("dtype", "image_size", *_OF_DATA) if name in options]:
         raise UserError(f"{unused[0]} applies to model=. With your own predict, do that inside it.")
     needed = {"source": [], "plain": ["learning_rate"]}.get(config.mode, ["learning_rate", "clip_norm"])
-    if not config.presets and any(getattr(config, name) is None for name in needed):
-        raise UserError(f"There are no presets for your own model. Give {' and '.join(needed)}.")
+    is_automatic = "auto" in (config.method.name, config.learning_rate)
+    if not (config.presets or is_automatic) and any(getattr(config, name) is None for name in needed):
+        raise UserError(f"There are no presets for your own model. Give {' and '.join(needed)}, or use method='auto'.")

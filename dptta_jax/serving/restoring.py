@@ -33,6 +33,8 @@ def restored(
     if learning_rate is not None:
         if config.learning_rate is None:
             raise UserError("This Adapter takes no gradient steps, so it has no learning_rate. Leave that out.")
+        if learning_rate == "auto":
+            raise UserError("On restoring, learning_rate must be a number. Leave it out to keep the saved one.")
         config, origin = config.updated({"learning_rate": learning_rate}), "as given on restoring"
     subject: Checkpoint | OwnModel
     if config.model:

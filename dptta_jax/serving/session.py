@@ -44,8 +44,11 @@ class Session:
         mesh = mesh_for([1], config.batch_size, jax.local_devices()[: config.batch_size])
         params = place(classifier.params, mesh, REPLICATED)
         if saved is None:
+            _check_can_make_up(classifier, recipe)
             build.check(classifier, config, own)
-        public = _prepared(classifier, config, own, saved) if saved else _public(classifier, config, public_images)
+        public = (
+            _prepared(classifier, config, own, saved) if saved else public_batches(classifier, config, public_images)
+        )
         online = Online(
             build.build(classifier, config, mesh, params, own=own, public=public), mesh, params, recipe.hyper
         )
@@ -87,11 +90,22 @@ class Session:
         return math.hypot(own, self._noise_before * (1 - objective.pull) ** steps)
 
 
+def _check_can_make_up(classifier: Classifier, recipe: Recipe) -> None:
+    config = recipe.config
+    if (
+        config.method.name == "auto"
+        and config.mode != "source"
+        and not config.public_data
+        and classifier.image.dtype != np.uint8
+    ):
+        raise UserError("auto makes up uint8 pixels to measure the model by, and yours differ. Give public_data.")
+
+
 def _lasting(at: Position) -> dict[str, PyTree]:
     return {"learner": at.state.learner} if isinstance(at.state, PrivateState) else at.state._asdict()
 
 
-def _public(classifier: Classifier, config: Config, images: np.ndarray | None) -> Batches | None:
+def public_batches(classifier: Classifier, config: Config, images: np.ndarray | None) -> Batches | None:
     if not config.public_data:
         return None
     if images is not None:

@@ -33,6 +33,12 @@ def _with_classes(identity: dict[str, Any]) -> dict[str, Any]:
     return identity | {"data.classes": identity["data.classes"] or (THE_DATA_SETS if was_masked else "all")}
 
 
+def stored_trials(location: str | None) -> list[dict[str, Any]]:
+    """The identities of the job that a workdir was started for, if any."""
+    workdir = Workdir(location) if location else None
+    return list(read_manifest(workdir).values()) if workdir and workdir.exists(MANIFEST) else []
+
+
 def claim(workdir: Workdir, wanted: Identities) -> None:
     """Records these trials in a new workdir, or checks that a used one has the same."""
     if not workdir.exists(MANIFEST):

@@ -82,11 +82,11 @@ def test_tuning_winners_become_presets(tmp_path, capsys):
     assert "flatters" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("name", "count"), [("epsilon", 26), ("paper", 350), ("tune", 24), ("demo_presets", 335)])
+@pytest.mark.parametrize(
+    ("name", "count"), [("epsilon", 26), ("paper", 350), ("paper:auto", 400), ("tune", 24), ("demo_presets", 335)]
+)
 def test_a_dry_run_lists_the_trials_and_writes_nothing(tmp_path, capsys, name, count):
-    sweep.main(
-        [f"--config=configs/sweeps/{name}.py", "--dry_run", f"--workdir={tmp_path / 'no'}", "--config.data.limit=8"]
-    )
+    sweep.main([f"--config=sweeps/{name}", "--dry_run", f"--workdir={tmp_path / 'no'}", "--config.data.limit=8"])
     assert capsys.readouterr().out.count("trials/") == count and not (tmp_path / "no").exists()
 
 

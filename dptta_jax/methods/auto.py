@@ -1,0 +1,85 @@
+"""The recommended recipe: entropy, learnt from coarse to fine, with a pull and a guard.
+
+Noise harms in every direction that it is added in, and a short stream can pay for few. So the first steps move one
+number, a factor on all the early norms' scales; later ones a factor for each norm; and the last every value.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from dptta_jax.methods.entropies import LEAST_SENSITIVITY, entropy, margin
+from dptta_jax.methods.given import FEW, Public
+from dptta_jax.methods.records import Method, Objective, Steering, early_norms
+from dptta_jax.output import Output
+
+Tensors = dict[str, jax.Array]
+
+FIELDS: dict[str, Any] = {"batch_size": 16, "noise": "correlated"}  # of the config: the rest of the recipe
+_PULL = 0.001
+_SURE = 0.5  # a prediction less confident than this counts in proportion
+_TO_LAYERS, _TO_VALUES = 150.0, 1000.0  # the distances travelled at which the finer tiers take half
+
+
+class Tiers(NamedTuple):
+    common: jax.Array
+    layers: jax.Array
+    values: jax.Array
+
+
+class Calibration(NamedTuple):
+    scales: Tensors  # at their source values
+    sensitivities: Tiers  # the length of the margin's gradient in each tier's own terms
+
+
+def auto(num_classes: int) -> Method:
+    objective = Objective(
+        entropy,
+        early_norms,
+        optimizer=optax.identity(),
+        prepare=_calibrate,
+        pull=_PULL,
+        needs_public_data=False,
+        steering=Steering(_stretch, _length),
+        guard=True,
+    )
+    return Method(objective)
+
+
+def _calibrate(public: Public) -> Calibration:
+    scales = {name: x for name, x in public.adapted.items() if x.ndim == 1 and name.endswith(("weight", "scale"))}
+
+    def sensitivities(model: Callable[..., Output], image: jax.Array) -> Tiers:
+        gradient = jax.grad(lambda adapted: margin(model(image, adapted).logits))(public.adapted)
+        factors = jnp.array([(gradient[name] * scale).sum() for name, scale in scales.items()])
+        return Tiers(jnp.abs(factors.sum()), jnp.linalg.norm(factors), optax.tree.norm(gradient))
+
+    return Calibration(scales, Tiers(*np.float32(public.mean(sensitivities, FEW)).clip(LEAST_SENSITIVITY)))
+
+
+def shares(travelled: jax.Array) -> Tiers:
+    """Of the clipping norm's square, and so of the noise's harm."""
+    common = 1 / (1 + jnp.square(travelled / _TO_LAYERS))
+    layers = (1 - common) / (1 + travelled / _TO_VALUES)
+    return Tiers(common, layers, (1 - common) * travelled / (_TO_VALUES + travelled))
+
+
+def _stretch(tensors: Tensors, calibration: Calibration, travelled: jax.Array) -> Tensors:
+    scales, sensitivities = calibration
+    if not scales:
+        return optax.tree.scale(1 / sensitivities.values, tensors)
+    weights = Tiers(*(jnp.sqrt(share) / s for share, s in zip(shares(travelled), sensitivities, strict=True)))
+    factors = {name: (tensors[name] * scale).sum() for name, scale in scales.items()}
+    common = weights.common * sum(factors.values()) / (optax.tree.norm(scales) + 1e-12)
+    stretched = optax.tree.scale(weights.values, tensors)
+    for name, scale in scales.items():
+        stretched[name] += scale * (common + weights.layers * factors[name] / (jnp.linalg.norm(scale) + 1e-12))
+    return stretched
+
+
+def _length(logits: jax.Array) -> jax.Array:
+    return jnp.minimum(jax.nn.softmax(logits).max() / _SURE, 1)

@@ -1,0 +1,99 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from dptta_jax import Adapter, UserError
+from dptta_jax.adapt import guard
+from dptta_jax.config.recipe import Survey, make_recipe
+from dptta_jax.config.schema import Config
+from dptta_jax.methods.auto import Calibration, Tiers, auto, shares
+from dptta_jax.methods.records import Method
+from tests import helpers
+from tests.helpers import TOY, TOY_NAMES, TOY_PARAMS, Driver, random_images, toy_method, toy_predict
+
+RNG = np.random.default_rng(0)
+SCALES = {"a.weight": np.float32(RNG.uniform(0.1, 1, 5)), "b.weight": np.float32(RNG.uniform(1, 2, 3))}
+
+
+@jax.jit
+def stretch_matrix(travelled):
+    def stretch(vector):
+        tensors = {"a.weight": vector[:5], "b.weight": vector[5:8], "b.bias": vector[8:]}
+        found = auto(10).objective.steering.stretch(tensors, Calibration(SCALES, Tiers(1.0, 1.0, 1.0)), travelled)
+        return jax.numpy.concatenate([found[name] for name in tensors])
+
+    return jax.vmap(stretch)(np.eye(11, dtype=np.float32))
+
+
+def test_it_learns_one_factor_first_and_every_value_last():
+    first, middle, last = (np.asarray(stretch_matrix(travelled)) for travelled in (0.0, 400.0, 1e12))
+    scales = np.concatenate([*SCALES.values(), np.zeros(3)])
+    np.testing.assert_allclose(first, np.outer(scales, scales) / np.linalg.norm(scales), atol=1e-6)
+    np.testing.assert_allclose(middle, middle.T, atol=1e-6)
+    np.testing.assert_allclose(last, np.eye(11), atol=1e-3)
+    assert sum(shares(400.0)) == pytest.approx(1) and np.argmax(shares(400.0)) == 1
+
+
+def test_likeness_falls_for_a_collapse_and_for_noise_but_not_for_confidence():
+    source, noise = RNG.standard_normal((2, 8, 100))
+    assert guard.likeness(source, 5 * source + 3) == pytest.approx(1, rel=1e-4)
+    assert guard.likeness(source, source + noise) > 2 * guard.LEAST_LIKENESS
+    for ruined in (source + 100 * np.eye(100)[3], noise, np.nan * source):
+        assert not guard.likeness(source, ruined) >= guard.LEAST_LIKENESS
+
+
+@pytest.mark.parametrize("mode", ["dp", "clip"])
+def test_rule_9_the_guard_rolls_back_on_theta_alone_whatever_the_stream_shows(mode):
+    guarded = Method(dataclasses.replace(toy_method("tent").objective, guard=True))
+    run = Driver(guarded, mode, batch=128, microbatch=128, devices=1)
+
+    def checked(theta, images):
+        run.start(rate=0.0)
+        run.state = run.state._replace(learner=run.state.learner._replace(theta=run.runner.put(theta[None])))
+        run.step(images)
+        np.testing.assert_array_equal(run.learner.theta, theta)  # the check is not yet due
+        run.step(images)
+        return run.learner
+
+    sound, collapsed = TOY.source + 0.1, TOY.source + np.float32([0] * 6 + [50] * 6)
+    for images in (random_images(128), random_images(1).repeat(128, 0)):  # the second looks like a collapse
+        kept, back = checked(sound, images), checked(collapsed, images)
+        assert (kept.theta == sound).all() and tuple(kept.watch) == (1, 0)
+        assert (back.theta == TOY.source).all() and tuple(back.watch) == (0.5, 1) and back.steps == 2
+        assert not back.optimizer.trace.any()
+
+
+@pytest.mark.parametrize(
+    ("fields", "survey", "expected"),
+    [
+        ({}, Survey(None, True, True), True),
+        ({}, Survey(None, True, False), False),  # photos say nothing of what a model of scans expects
+        ({"public_data": "scans"}, Survey(None, True, False), True),
+        ({"public_data": "scans"}, Survey(), False),
+        ({"equaliser": False}, Survey(None, True, True), False),
+    ],
+)
+def test_it_has_the_equaliser_where_the_models_kind_of_image_is_known(fields, survey, expected):
+    config = Config().updated({"method.name": "auto", "model": "mine", "data.source": "folder"} | fields)
+    assert make_recipe(config, 10, survey=survey).config.equaliser is expected
+
+
+def test_an_adapter_needs_only_epsilon_and_its_export_and_its_save_answer_as_it_does(tiny_model, tmp_path):
+    images = random_images(40)
+    adapter = Adapter(tiny_model, "auto", epsilon=30, public_data=random_images(8, 1))
+    assert [adapter.config[name] for name in ("batch_size", "noise", "equaliser")] == [16, "correlated", True]
+    adapter(images // 8)
+    adapter.export(tmp_path / "model")
+    adapter.save(tmp_path / "saved")
+    stem = "patch_embed.proj.weight"
+    before, now = (helpers.load_file(folder / "model.safetensors") for folder in (tiny_model, tmp_path / "model"))
+    assert np.linalg.norm(now[stem]) > 1.2 * np.linalg.norm(before[stem])
+    for other in (Adapter(tmp_path / "model", mode="source"), Adapter.restore(tmp_path / "saved")):
+        np.testing.assert_allclose(other.predict(images[:2]), adapter.predict(images[:2]), atol=1e-5)
+
+
+def test_it_does_not_guess_the_range_of_floats():
+    with pytest.raises(UserError, match="Give public_data"):
+        Adapter(method="auto", predict=toy_predict, params=TOY_PARAMS, adapts=TOY_NAMES)(np.float32(random_images(1)))
