@@ -13,7 +13,7 @@ from dptta_jax import Adapter
 
 def daily_job(model: str, images: Path, state: Path, export: Path, epsilon: float = 3) -> Adapter:
     is_first_day = not (state / "adapter.safetensors").exists()
-    adapter = Adapter(model, "tent", epsilon=epsilon) if is_first_day else Adapter.restore(state)
+    adapter = Adapter(model, "auto", epsilon=epsilon) if is_first_day else Adapter.restore(state)
     for path in sorted(images.rglob("*.png")):
         with Image.open(path) as image:
             # An id that was learnt from on an earlier day is only answered, so ε holds over all days together.

@@ -5,6 +5,7 @@ With JAX_PLATFORMS=cuda the tests run on the GPU, but for those that need more d
 
 import functools
 import gc
+import importlib.metadata
 import os
 import tempfile
 from pathlib import Path
@@ -13,7 +14,10 @@ import pytest
 
 _QUICK_COMPILATION = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    "--xla_cpu_parallel_codegen_split_count=1"
+    # It halves the time. Later versions abort on it, as an unknown flag.
+    + " --xla_cpu_use_fusion_emitters=false"
+    * importlib.metadata.version("jaxlib").startswith("0.10.")
 )
 # Set in the environment, so that pytest's workers and the commands that tests start inherit them.
 if "PYTEST_XDIST_WORKER" not in os.environ:

@@ -60,17 +60,16 @@ def _measured(optimizer: optax.GradientTransformation) -> Dynamics:
     """
     zero = jnp.zeros((2,), jnp.float32)
 
-    def outputs(gradients: jax.Array) -> jax.Array:
+    def outputs(gradients: PyTree) -> jax.Array:
         def update(state: PyTree, gradient: jax.Array) -> tuple[PyTree, jax.Array]:
             output, state = optimizer.update(zero + gradient, state, zero)
             return state, output.mean()
 
         return jax.lax.scan(update, optimizer.init(zero), gradients)[1]
 
+    gradients = np.array([np.eye(_STEPS_WATCHED)[0], np.ones(_STEPS_WATCHED)], np.float32)
     try:
-        impulse, steady = np.asarray(
-            jax.jit(jax.vmap(outputs))(np.float32([np.eye(_STEPS_WATCHED)[0], np.ones(_STEPS_WATCHED)]))
-        )
+        impulse, steady = np.asarray(jax.jit(jax.vmap(outputs))(gradients))
     except Exception as error:  # it is the user's own code
         raise UserError(f"The method's optimizer fails on a flat vector: {first_line(error)}") from error
     momentum = float(impulse[-1] / impulse[-2]) if impulse[-2] else 0.0

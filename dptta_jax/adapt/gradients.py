@@ -73,7 +73,7 @@ def lazy_filtered_gradient(
     """
     loss_of = current.adaptation.objective.loss
     assert loss_of is not None
-    logits, backward, features = jax.vjp(lambda theta: tuple(current.forward(theta, image)), theta, has_aux=True)
+    logits, backward, features = jax.vjp(lambda theta: current.forward(theta, image)[:2], theta, has_aux=True)
     output = Output(logits, features)
 
     def rejected() -> Gradient:

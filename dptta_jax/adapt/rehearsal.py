@@ -63,7 +63,7 @@ def _stand_in(names: tuple[str, ...], shapes: Output, params: PyTree, images: ja
     # The first changes little under a mild augmentation, and the second under none.
     overall, detail = pixels.mean() / 4, (pixels * np.cos(np.arange(len(pixels)) ** 2.0)).mean()
 
-    def answer(like: jax.ShapeDtypeStruct) -> jax.Array:
+    def answer(like: jax.Array) -> jax.Array:
         phases = np.random.default_rng(0).uniform(0, 2 * np.pi, (2, *like.shape)).astype(np.float32)
         peak = jnp.zeros(like.size).at[jnp.int32(overall) % like.size].set(2).reshape(like.shape)
         return (jnp.exp(2.5 * jnp.sin(overall)) * (peak + jnp.sin(phases[0] + detail) * jnp.sin(phases[1] + lever)))[

@@ -8,7 +8,7 @@ from dptta_jax.screen import aligned
 
 def claimed_epsilon(recipe: Recipe) -> float | None:
     """For one appearance, since that is what the games play."""
-    return epsilon_for(recipe.config.noise_multiplier, recipe.config.delta) if recipe.privacy else None
+    return epsilon_for(recipe.privacy["noise_multiplier"], recipe.privacy["delta"]) if recipe.privacy else None
 
 
 def is_violation(finding: Finding, claim: float | None) -> bool:

@@ -71,7 +71,7 @@ class Record(pydantic.BaseModel, frozen=True, extra="forbid", defer_build=True):
     @classmethod
     def options(cls) -> dict[str, FieldInfo]:
         """By dotted name."""
-        found = {}
+        found: dict[str, FieldInfo] = {}
         for name, field in cls.model_fields.items():
             inner = field.default.options() if isinstance(field.default, Record) else None
             found |= {name: field} if inner is None else {f"{name}.{key}": value for key, value in inner.items()}

@@ -143,10 +143,10 @@ class Planner:
 def _open(model: Model, data: DataConfig) -> _Source:
     shared = data.model_dump(include={"tfds_dir", "class_names", "white_level"})
     own = data.model_dump(include={"labels", "file_column", "label_column", "allow_absent", "generate"})
-    open_source = functools.partial(open_catalog, classes=class_index(model), **shared)
-    catalog = open_source(data.source, split_into_domains=bool(data.domains), **own)
+    open_source = functools.partial(open_catalog, **shared)
+    catalog = open_source(data.source, class_index(model), split_into_domains=bool(data.domains), **own)
     if data.clean:
-        catalog = with_clean_domain(catalog, open_source(data.clean))
+        catalog = with_clean_domain(catalog, open_source(data.clean, class_index(model)))
     visits = choose_visits(
         catalog, data.domains or data.corruptions, data.severity, data.order == "gradual", data.rounds
     )

@@ -114,7 +114,7 @@ class Adapter:
         """
         check_not_forked()
         prepared = self._subject.prepare(images)
-        call = Call(prepared, None if ids is None else self._ledger.hashes(ids, len(prepared)))
+        call = Call(prepared, [None] * len(prepared) if ids is None else self._ledger.hashes(ids, len(prepared)))
         return self._session_for(prepared).desk.answer(call) if len(prepared) else self._no_logits()
 
     def predict(self, images: Any, *, source: bool = False) -> np.ndarray:

@@ -24,7 +24,7 @@ _EARLY_IMAGES, _EARLY_ONE_IN = 256, 4  # so that a short stream has a sample too
 @dataclasses.dataclass(eq=False)
 class Call:
     images: np.ndarray
-    hashes: Sequence[int] | None
+    hashes: Sequence[int | None]  # of each image's id
     logits: np.ndarray | None = None
 
 
@@ -96,7 +96,7 @@ class Desk:
                 counts[hashed] = seen + 1
             return True
 
-        new = np.array([admit(hashed) for call in calls for hashed in call.hashes or [None] * len(call.images)])
+        new = np.array([admit(hashed) for call in calls for hashed in call.hashes])
         at, answers = books.at, []
         if not new.all():
             answers.append(self._online.predict(at, images[~new]))

@@ -46,8 +46,9 @@ def read_progress(workdir: Workdir) -> Progress | None:
         return None
     stored = workdir.read_json(_PROGRESS, FORMAT_VERSION)
     with _if_damaged(workdir):
-        from_0_1 = {"short_tails": True} if stored.pop("format_version") == 1 else {}
-        return Progress(**stored | from_0_1 | {"chunks": tuple(stored["chunks"])})
+        stored.setdefault("short_tails", stored.pop("format_version") == 1)
+        stored["chunks"] = tuple(stored["chunks"])
+        return Progress(**stored)
 
 
 def save(workdir: Workdir, progress: Progress, cohorts: Sequence[Leaves], outputs: Sequence[np.ndarray]) -> None:

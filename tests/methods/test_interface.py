@@ -152,7 +152,8 @@ def test_a_users_function_that_takes_an_anchor_still_gets_one(tmp_path):
     (tmp_path / "old.py").write_text(
         "from dptta_jax import Method, Objective\n"
         "def old(num_classes, anchor=None):\n"
-        "    penalty = lambda now: sum((anchor.fisher[n] * (v - anchor.source[n] - 1) ** 2).sum() for n, v in now.items())\n"
+        "    def penalty(now):\n"
+        "        return sum((anchor.fisher[n] * (v - anchor.source[n] - 1) ** 2).sum() for n, v in now.items())\n"
         "    return Method(Objective(lambda logits: -logits.max(), penalty=penalty))\n"
     )
     run = Driver(make_method(f"{tmp_path}/old.py:old", 10), "plain").start(rate=1.0)

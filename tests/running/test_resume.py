@@ -205,8 +205,8 @@ def test_a_statistic_an_optimizer_and_a_teacher_are_resumed(tmp_path, tiny):
         "def every(num_classes):\n"
         "    statistic = Statistic(lambda e: e.output.features)\n"
         "    prepare = lambda public: public.mean(lambda model, image: image.mean() / 255)\n"
-        "    return Method(Objective(example_loss=loss, optimizer=optax.adam(1.0), prepare=prepare, statistic=statistic,\n"
-        "                            teacher=0.5, needs_public_data=False))\n"
+        "    return Method(Objective(example_loss=loss, optimizer=optax.adam(1.0), prepare=prepare,\n"
+        "                            statistic=statistic, teacher=0.5, needs_public_data=False))\n"
     )
     fields = tiny | {"method.name": f"{tmp_path}/all.py:every", "noise_seed": 0, "noise": "correlated"}
     run(tmp_path / "whole", fields)

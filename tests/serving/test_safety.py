@@ -58,7 +58,7 @@ def test_the_ledger_is_small_and_knows_one_id_however_it_is_spelt():
 
 
 def interrupted_at(line, call):
-    """Raises as a signal's handler would, at the given line of all that the serving code runs. False if it ends first."""
+    """Raises as a signal's handler would, at this line of all that the serving code runs. False if it ends first."""
     lines = itertools.count()
 
     def trace(frame, event, _):
