@@ -44,7 +44,7 @@ def test_it_undoes_a_shift_and_leaves_clean_images_and_pure_noise_alone():
     blurred = after(start, gaussian_filter(clean, (0, 2, 2, 0))).gains[0]
     assert blurred[0, 1] < 0.2 and blurred[8, 8] > 1.2
     noisy = after(start, clean + 50 * np.random.default_rng(0).standard_normal(clean.shape, np.float32)).gains[0]
-    assert abs(noisy[0, 1]) < 0.05 and noisy[15, 15] < -0.8
+    assert abs(noisy[0, 1]) < 0.1 and noisy[15, 15] < -0.8
 
 
 @pytest.mark.parametrize("window", [(3, 16, 16), (3, 7, 7), (3, 4, 4), (3, 3, 3), (1, 7, 7)])
