@@ -26,6 +26,10 @@ def first_watch() -> Watch:
     return Watch(jnp.float32(1), jnp.int32(0))
 
 
+def rollbacks_of(watch: Watch | None) -> int:
+    return 0 if watch is None else int(watch.rollbacks)
+
+
 def likeness(source: jax.Array, adapted: jax.Array) -> jax.Array:
     """Of logits [images, classes]: how much of the source's differences between images is left, as a share of all that
     the model says. It is 1 for the source at any temperature, and 0 for a model that is constant or random.

@@ -10,6 +10,7 @@ import numpy as np
 from dptta_jax.adapt.dynamics import dynamics_of
 from dptta_jax.adapt.release import gradient_weight
 from dptta_jax.adapt.state import Hyper
+from dptta_jax.methods.entropies import LEAST_SENSITIVITY
 from dptta_jax.methods.records import Objective
 
 ONE_IN = 16  # the share of images that the source model predicts too
@@ -24,7 +25,7 @@ class Sample(NamedTuple):
     source_confidence: np.ndarray
 
 
-def assess(sample: Sample, piled_up_noise: float | None, finite: bool = True) -> dict[str, Any]:
+def assess(sample: Sample, piled_up_noise: float | None, finite: bool = True, rollbacks: int = 0) -> dict[str, Any]:
     """Few classes are no fault by themselves, since the stream may have few; nor is disagreement, since the source
     may be wrong. A ruined model has both: it narrows, and it overturns what the source was surest of.
     """
@@ -50,7 +51,7 @@ def assess(sample: Sample, piled_up_noise: float | None, finite: bool = True) ->
     rounded = {name: None if value is None else round(value, 4) for name, value in figures.items()}
     noise = None if piled_up_noise is None else float(f"{piled_up_noise:.3g}")
     verdict = {"status": "warning" if reasons else "ok", "reasons": reasons, "images": len(sample.predicted)}
-    return verdict | rounded | {"piled_up_noise": noise, "private": False}
+    return verdict | rounded | {"piled_up_noise": noise, "rollbacks": rollbacks, "private": False}
 
 
 def piled_up_noise(
@@ -60,6 +61,7 @@ def piled_up_noise(
     if not (hyper.noise_multiplier and objective.learns and steps):
         return 0.0
     unit = hyper.learning_rate * hyper.clip_norm * hyper.noise_multiplier / batch_size / gradient_weight(objective)
+    unit /= LEAST_SENSITIVITY if objective.steering else 1  # a bound: its η is in nats
     return unit * dynamics_of(objective).piled_up_noise(noise, steps, horizon)
 
 

@@ -108,6 +108,8 @@ def _health(results: Results) -> list[str]:
         f"of the last {health['images']} predictions, {health['largest_class_share']:.0%} are of one class and "
         f"{health['agreement_with_source']:.0%} are the source model's"
     ) + f"; noise of {health['piled_up_noise']:.2g} has piled up in each value" * bool(health["piled_up_noise"])
+    if rollbacks := health.get("rollbacks"):
+        figures += f"; the guard made {_count(rollbacks, 'rollback')} to the source model"
     return [f"\nHealth   {health['status']}: {figures}.", *(f"Warning  {reason}" for reason in health["reasons"])]
 
 

@@ -57,6 +57,7 @@ class Recipe:
         if config.noise_seed is None:
             return keys.secret_key()
         learning = (config.method.name, sorted(config.method.settings.items()), config.pull, config.adapts)
+        learning += ("equaliser",) * bool(config.equaliser)
         told = [epoch, config.noise_seed, config.noise, config.setting, config.batch_size, self.hyper[:4], learning]
         return np.frombuffer(hashlib.sha256(json.dumps(told).encode()).digest(), np.uint32)
 

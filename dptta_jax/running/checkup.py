@@ -36,7 +36,7 @@ class Checkup:
         self._predictor = functools.lru_cache(maxsize=1)(_source_predictor)
         self._samples: dict[tuple[Any, ...], _BySource] = {}
 
-    def health(self, trial: Trial, predicted: np.ndarray, finite: bool) -> dict[str, Any] | None:
+    def health(self, trial: Trial, predicted: np.ndarray, finite: bool, rollbacks: int) -> dict[str, Any] | None:
         """`predicted` has a class for each slot. Of an episodic run's domains, the last that warns stands for all."""
         if trial.config.mode == "source":
             return None
@@ -44,7 +44,7 @@ class Checkup:
         for epoch in noise_epochs(trial.stream, trial.config.setting):
             slots, *by_source = self._sample(trial, epoch)
             noise = _piled_up_noise(trial, epoch.stop - epoch.start)
-            one = health.assess(health.Sample(predicted[slots], *by_source), noise, finite)
+            one = health.assess(health.Sample(predicted[slots], *by_source), noise, finite, rollbacks)
             domain = trial.stream.visits[trial.stream.visit[epoch.stop - 1, 0]].name
             found.append(one | {"reasons": [f"At the end of {domain}: {reason}" for reason in one["reasons"]]})
         shown = ([one for one in found if one["reasons"]] or found)[-1]

@@ -6,15 +6,13 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from dptta_jax.errors import UserError
 from dptta_jax.running import hosts
 from dptta_jax.running.checkup import Checkup
 from dptta_jax.running.loop import run_wave
 from dptta_jax.running.publishing import publish
 from dptta_jax.running.stopping import Stopped, stop_requests
-from dptta_jax.running.trial import Trial
+from dptta_jax.running.trial import Adapted, Trial
 from dptta_jax.running.tuning import write_winners
 from dptta_jax.running.waves import Compiler, split_into_waves
 from dptta_jax.storage import checkpoint, manifest
@@ -73,7 +71,7 @@ def _publish(
     workdir: Workdir,
     wave: Sequence[Trial],
     progress: Progress,
-    adapted: Sequence[dict[str, np.ndarray]],
+    adapted: Sequence[Adapted],
     checkup: Checkup,
 ) -> None:
     with checkpoint.saved_outputs(workdir, progress) as files:

@@ -7,12 +7,12 @@ import operator
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
+from dptta_jax.adapt.guard import rollbacks_of
 from dptta_jax.adapt.mesh import local_slots, round_up
 from dptta_jax.adapt.runner import put_batch
 from dptta_jax.adapt.state import DATA_AXIS
@@ -23,7 +23,7 @@ from dptta_jax.running import hosts
 from dptta_jax.running.environment import platform_of
 from dptta_jax.running.resuming import starting_states, stored_leaves
 from dptta_jax.running.stopping import Stopped, StopRequest
-from dptta_jax.running.trial import Trial
+from dptta_jax.running.trial import Adapted, Trial
 from dptta_jax.running.waves import Cohort, Compiler
 from dptta_jax.storage import checkpoint
 from dptta_jax.storage.checkpoint import Progress
@@ -37,8 +37,8 @@ _STEPS_TIMED = 4096
 
 def run_wave(
     wave: Sequence[Trial], compiler: Compiler, workdir: Workdir, saved: Progress | None, stop: StopRequest
-) -> tuple[Progress, list[dict[str, Any]]]:
-    """Runs to the stream's end, which it checkpoints. Returns that progress and each trial's changed tensors."""
+) -> tuple[Progress, list[Adapted]]:
+    """Runs to the stream's end, which it checkpoints. Returns that progress and what each trial ends with."""
     stream, config = wave[0].stream, wave[0].config
     mesh, params, cohorts = compiler.prepare(wave)
     progress = saved or Progress([trial.name for trial in wave], "")
@@ -94,14 +94,15 @@ def run_wave(
                 checkpointed()
             raise
 
-    return progress, [tensors for pair in zip(cohorts, states, strict=True) for tensors in _changed_tensors(*pair)]
+    return progress, [one for pair in zip(cohorts, states, strict=True) for one in _adapted(*pair)]
 
 
-def _changed_tensors(cohort: Cohort, state: PyTree) -> Iterator[dict[str, Any]]:
+def _adapted(cohort: Cohort, state: PyTree) -> Iterator[Adapted]:
     learners = cohort.runner.get(state.learner)
     for row, trial in enumerate(cohort.trials):
         learner = jax.tree.map(operator.itemgetter(row), learners)
-        yield jax.device_get(cohort.adaptation.tensors(trial.model.params, learner.theta, learner.released))
+        tensors = cohort.adaptation.tensors(trial.model.params, learner.theta, learner.released)
+        yield Adapted(jax.device_get(tensors), rollbacks_of(learner.watch))
 
 
 class _Outputs:

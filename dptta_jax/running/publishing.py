@@ -1,7 +1,6 @@
 """Writes a finished trial's files."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from dptta_jax.running import environment
 from dptta_jax.running.checkup import Checkup
 from dptta_jax.running.diagnostics import write_diagnostics
 from dptta_jax.running.predictions import scores, write_predictions
-from dptta_jax.running.trial import Trial
+from dptta_jax.running.trial import Adapted, Trial
 from dptta_jax.storage.checkpoint import Progress
 from dptta_jax.storage.exports import write_export
 from dptta_jax.storage.results import write_results
@@ -22,7 +21,7 @@ def publish(
     trial: Trial,
     progress: Progress,
     chunks: Callable[[], Iterable[np.ndarray]],
-    adapted: dict[str, Any],
+    adapted: Adapted,
     checkup: Checkup,
 ) -> None:
     trial = trial.with_caveat(SHORT_TAILS) if progress.short_tails else trial
@@ -33,15 +32,15 @@ def publish(
     if config.diagnostics:
         with workdir.writing(f"{trial.name}/diagnostics.csv") as path:
             diagnostics = write_diagnostics(trial, chunks(), path)
-    sound = all(np.isfinite(tensor).all() for tensor in adapted.values())
+    sound = all(np.isfinite(tensor).all() for tensor in adapted.tensors.values())
     if sound and (not trial.name if config.export_model is None else config.export_model):
         with workdir.writing(f"{trial.name}/model") as path:
-            write_export(model, adapted, provenance, path)
+            write_export(model, adapted.tensors, provenance, path)
     finite = sound and bool(tally.finite[tally.read].all())
     results = {
         "status": "finished" if finite else "diverged",
         **scores(trial, tally),
-        "health": checkup.health(trial, tally.predicted, finite),
+        "health": checkup.health(trial, tally.predicted, finite, adapted.rollbacks),
         "privacy": provenance.privacy,
         "history": provenance.history,
         "notes": trial.notes,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from dptta_jax.classifier import Classifier
 from dptta_jax.config.options import Role
@@ -16,6 +16,13 @@ from dptta_jax.models.model import Model
 from dptta_jax.privacy.statement import with_caveat
 from dptta_jax.storage.exports import Provenance, Stages
 from dptta_jax.storage.manifest import THE_DATA_SETS
+
+
+class Adapted(NamedTuple):
+    """What a trial ends with."""
+
+    tensors: dict[str, Any]  # those that differ from the source model's
+    rollbacks: int  # the guard's, since the last reset
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

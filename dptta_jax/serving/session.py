@@ -9,6 +9,7 @@ import numpy as np
 from dptta_jax import build
 from dptta_jax.adapt import health
 from dptta_jax.adapt.adaptation import Prepared
+from dptta_jax.adapt.guard import rollbacks_of
 from dptta_jax.adapt.mesh import REPLICATED, mesh_for, place
 from dptta_jax.adapt.preparing import Batches, in_batches
 from dptta_jax.adapt.private_step import PrivateState
@@ -80,7 +81,7 @@ class Session:
         finite = all(np.isfinite(tensor).all() for tensor in self.online.tensors(books.at).values())
         predicted, by_source, confidence = np.reshape(books.sample, (-1, 3)).T
         sample = health.Sample(predicted.astype(int), by_source.astype(int), confidence)
-        return health.assess(sample, self.piled_up_noise(books), finite)
+        return health.assess(sample, self.piled_up_noise(books), finite, rollbacks_of(books.at.state.learner.watch))
 
     def piled_up_noise(self, books: Books) -> float:
         """That of earlier noise epochs is independent of this one's, and fades with the pull."""

@@ -3,6 +3,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from dptta_jax import Adapter, UserError
 from dptta_jax.adapt import guard
@@ -88,10 +89,21 @@ def test_an_adapter_needs_only_epsilon_and_its_export_and_its_save_answer_as_it_
     adapter.export(tmp_path / "model")
     adapter.save(tmp_path / "saved")
     stem = "patch_embed.proj.weight"
-    before, now = (helpers.load_file(folder / "model.safetensors") for folder in (tiny_model, tmp_path / "model"))
+    before, now = (load_file(folder / "model.safetensors") for folder in (tiny_model, tmp_path / "model"))
     assert np.linalg.norm(now[stem]) > 1.2 * np.linalg.norm(before[stem])
     for other in (Adapter(tmp_path / "model", mode="source"), Adapter.restore(tmp_path / "saved")):
         np.testing.assert_allclose(other.predict(images[:2]), adapter.predict(images[:2]), atol=1e-5)
+
+
+def test_a_run_with_far_too_large_a_step_is_rolled_back_and_says_so(tiny, tmp_path, capsys):
+    fields = tiny | {"learning_rate": 1e9, "batch_size": 256, "data.corruptions": "fog", "noise_seed": 0}
+    found = helpers.run(tmp_path, fields | {"method.name": "auto"})
+    assert found["health"]["rollbacks"] == 1 and "made 1 rollback" in capsys.readouterr().out
+    np.testing.assert_array_equal(helpers.weights(tmp_path), _weights_of(tiny["model"]))
+
+
+def _weights_of(folder):
+    return np.concatenate([tensor.ravel() for _, tensor in sorted(load_file(folder / "model.safetensors").items())])
 
 
 def test_it_does_not_guess_the_range_of_floats():
