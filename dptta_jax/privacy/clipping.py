@@ -60,7 +60,7 @@ def clipped_sum(per_example_grads: PyTree, clip_norm: ArrayLike, mask: ArrayLike
         real = jax.sharding.reshard(real, split.update(spec=split.spec[:1]))
     clip_norm = jnp.asarray(clip_norm, jnp.float32)
     clipped = jax.vmap(clip, in_axes=(0, None, 0))(per_example_grads, clip_norm, real)
-    return ClippedSum(jax.tree.map(lambda leaf: leaf.sum(0), clipped), jnp.float32(slots), clip_norm)
+    return ClippedSum(jax.tree.map(_sum_of_rows, clipped), jnp.float32(slots), clip_norm)
 
 
 @jax.jit
@@ -77,6 +77,13 @@ def clip(grads: PyTree, clip_norm: ArrayLike, real: ArrayLike = True) -> PyTree:
     factor = jnp.where(usable, jnp.where(norm <= down * clip_norm, up, clip_norm / norm), 0)
     # Not a product with the flag: 0 · NaN is NaN. The `where` also keeps XLA from merging the two factors.
     return jax.tree.map(lambda leaf: jnp.where(usable, leaf * down, 0) * factor, grads)
+
+
+def _sum_of_rows(leaf: jax.Array) -> jax.Array:
+    if len(leaf) < 2 or any(jax.typeof(leaf).sharding.spec):
+        return leaf.sum(0)
+    # On a CPU, XLA sums over a leading axis many times more slowly than it multiplies.
+    return jnp.tensordot(jnp.ones(len(leaf), leaf.dtype), leaf, 1, precision="highest")
 
 
 def _batch_length(per_example_grads: PyTree) -> int:

@@ -13,7 +13,7 @@ from dptta_jax.privacy.strategies import Strategy
 
 PyTree = Any
 
-_MARGIN = 1 + 2.0**-11  # on the noise, for what float32 rounding in clipping and summing adds to the sensitivity
+MARGIN = 1 + 2.0**-11  # on the noise, for what float32 rounding in clipping and summing adds to the sensitivity
 
 
 class NoiseState(NamedTuple):
@@ -46,13 +46,7 @@ def draw(strategy: Strategy, steps: Any, state: NoiseState, like: PyTree) -> tup
     white, uniforms = map(unravel, drawn)
     if not strategy.decays:
         return Draw(white, uniforms), NoiseState(key, (), state.steps)
-    # The decays are too near 1 for an accelerator's default matmul precision.
-    with jax.default_matmul_precision("highest"):
-        advance = strategy.inverse().multiply_next
-        earlier, _ = advance(optax.tree.zeros_like(white), state.buffers)
-        _, buffers = advance(optax.tree.scale(gaussian.GRID, white), state.buffers)
-    # Rounded apart from the new noise, so that it shifts that along the grid and leaves no gaps.
-    noise = jax.tree.map(lambda new, old: new + jnp.round(old / gaussian.GRID), white, earlier)
+    noise, buffers = correlate(strategy, white, state.buffers)
     count = optax.safe_increment(state.steps)
     if steps is not None:
         # s covers `steps` steps and no more, so a longer run goes on in a new epoch.
@@ -61,11 +55,22 @@ def draw(strategy: Strategy, steps: Any, state: NoiseState, like: PyTree) -> tup
     return Draw(noise, uniforms), NoiseState(key, buffers, count)
 
 
+def correlate(strategy: Strategy, white: PyTree, buffers: PyTree) -> tuple[PyTree, PyTree]:
+    """One step of M⁻¹, on whole grid steps."""
+    # The decays are too near 1 for an accelerator's default matmul precision.
+    with jax.default_matmul_precision("highest"):
+        advance = strategy.inverse().multiply_next
+        earlier, _ = advance(optax.tree.zeros_like(white), buffers)
+        _, buffers = advance(optax.tree.scale(gaussian.GRID, white), buffers)
+    # Rounded apart from the new noise, so that it shifts that along the grid and leaves no gaps.
+    return jax.tree.map(lambda new, old: new + jnp.round(old / gaussian.GRID), white, earlier), buffers
+
+
 @jax.jit
 def noised(total: PyTree, drawn: Draw, clip_norm: jax.Array, multiplier: jax.Array) -> PyTree:
     """`total` with noise of `multiplier` · `clip_norm`. All NaN, whatever the data, if they are out of range."""
     # The floors keep the step a normal float, and the sum finite when it is counted in steps. They only add noise.
-    step = jnp.maximum(jnp.maximum(multiplier, 2.0**-60) * (_MARGIN * gaussian.GRID) * clip_norm, 2.0**-125)
+    step = jnp.maximum(jnp.maximum(multiplier, 2.0**-60) * (MARGIN * gaussian.GRID) * clip_norm, 2.0**-125)
     in_range = (multiplier > 0) & (clip_norm >= CLIP_NORMS[0]) & (clip_norm <= CLIP_NORMS[1])
     step = jnp.where(in_range, step, jnp.nan)
 

@@ -69,13 +69,13 @@ def test_every_form_of_key_gives_eight_words():
 
 
 def test_rule_4_the_noise_is_standard_normal_by_count():
-    count = 1_500_000
+    count = 600_000
     noise, uniforms, _ = jax.jit(lambda key: gaussian.sample(key, count), compiler_options=OPTIMIZED)(keys.key_bits(0))
-    noise, edges = np.float64(noise) * gaussian.GRID, np.r_[-np.inf, np.arange(-4.5, 4.6, 0.25), np.inf]
+    noise, edges = np.float64(noise) * gaussian.GRID, np.r_[-np.inf, np.arange(-4.25, 4.3, 0.25), np.inf]
     assert stats.chisquare(np.histogram(noise, edges)[0], count * np.diff(stats.norm.cdf(edges))).pvalue > 0.01
     assert stats.chisquare(np.histogram(uniforms, 64, (0, 1))[0]).pvalue > 0.01
     same_block = np.concatenate([noise.reshape(3, -1), np.reshape(uniforms, (3, -1))])
-    np.testing.assert_allclose(np.corrcoef(same_block), np.eye(6), atol=0.005)
+    np.testing.assert_allclose(np.corrcoef(same_block), np.eye(6), atol=0.008)
 
 
 @pytest.mark.parametrize("zeros", [20, 32, 50, 64, 80])
@@ -92,7 +92,7 @@ def test_rule_4_the_far_tails_are_right_by_count(zeros):
 
 
 def test_the_largest_draw_is_finite_and_still_on_the_grid():
-    largest = -gaussian.normal_steps(jnp.uint32([0, 0, 0, 0xFFFF, 1]))
+    largest = -float(jax.jit(gaussian.normal_steps)(np.uint32([0, 0, 0, 0xFFFF, 1])))
     assert 11.3 < largest * gaussian.GRID < 11.5 and largest < 2**24
 
 

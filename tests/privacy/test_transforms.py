@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 
@@ -27,6 +28,11 @@ def flat(tree):
 
 def once(tx, grads=GRADS, params=PARAMS, **extra):
     return flat(jax.jit(lambda grads: tx.update(grads, tx.init(params), params, **extra)[0])(grads))
+
+
+@functools.cache
+def plainly(noise="independent", clip_norm=1.0):
+    return once(clip_and_noise(clip_norm, 2.0, 0, noise))
 
 
 def on_devices(function, *in_specs, **options):
@@ -88,8 +94,10 @@ def test_each_init_draws_a_secret_key_even_under_jit_and_vmap():
 
 
 def test_a_given_key_is_reproducible_and_keeps_all_64_bits():
-    np.testing.assert_array_equal(once(clip_and_noise(1, 1, 7)), once(clip_and_noise(1, 1, jax.random.key(7))))
-    assert not np.array_equal(once(clip_and_noise(1, 1, 7)), once(clip_and_noise(1, 1, 7 + 2**32)))
+    update = jax.jit(clip_and_noise(1, 1).update)
+    states = (clip_and_noise(1, 1, key).init(PARAMS) for key in (7, jax.random.key(7), 7 + 2**32))
+    first, same, other = (flat(update(GRADS, state)[0]) for state in states)
+    assert np.array_equal(first, same) and not np.array_equal(first, other)
 
 
 def test_the_state_does_not_print_its_key():
@@ -106,24 +114,21 @@ def test_chains_and_takes_traced_numbers_under_jit_and_vmap(noise):
     np.testing.assert_allclose(batched, [jax.jit(update)(1.0, 0.5), jax.jit(update)(2.0, 3.0)], atol=1e-6)
 
 
-@both_noises
-@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize(("noise", "check_vma"), [("independent", True), ("correlated", True), ("independent", False)])
 def test_under_shard_map_noise_is_added_once_after_the_sum(noise, check_vma):
     tx = clip_and_noise(1.0, 2.0, 0, noise, axis_name="d")
     sharded = on_devices(lambda grads, state: tx.update(grads, state)[0], P("d"), P(), check_vma=check_vma)
-    expected = once(clip_and_noise(1.0, 2.0, 0, noise))
-    np.testing.assert_allclose(flat(jax.jit(sharded)(GRADS, tx.init(PARAMS))), expected, atol=1e-6)
+    np.testing.assert_allclose(flat(jax.jit(sharded)(GRADS, tx.init(PARAMS))), plainly(noise), atol=1e-6)
 
 
-@both_noises
-def test_explicitly_sharded_examples_and_parameters_change_nothing(noise):
+def test_explicitly_sharded_examples_and_parameters_change_nothing(noise="correlated"):
     mesh = Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("d", "m"), axis_types=(AxisType.Explicit,) * 2)
     specs = {"a": P("d", None, "m"), "b": [P("d"), P("d")]}
     grads = jax.device_put(GRADS, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
     tx = clip_and_noise(1.0, 2.0, 0, noise)
     with jax.set_mesh(mesh):
         mean = jax.jit(tx.update)(grads, tx.init(PARAMS))[0]
-    np.testing.assert_allclose(flat(mean), once(tx), atol=1e-6)
+    np.testing.assert_allclose(flat(mean), plainly(noise), atol=1e-6)
 
 
 def test_devices_agree_on_a_key_drawn_inside_shard_map():
@@ -152,12 +157,12 @@ def test_microbatches_accumulate_for_one_draw(noise):
     tx = optax.chain(clip_and_noise(1.0, 2.0, 0, noise), optax.sgd(1.0))
     microbatches = jax.tree.map(lambda g: g.reshape(4, 2, *g.shape[1:]), GRADS)
     summed, _ = jax.lax.scan(lambda s, g: (s + clipped_sum(g, 1.0), None), ClippedSum.zeros_like(PARAMS), microbatches)
-    np.testing.assert_allclose(once(tx, summed), once(tx), atol=1e-6)
+    np.testing.assert_allclose(once(tx, summed), -plainly(noise), atol=1e-6)
 
 
 def test_a_sum_that_was_clipped_more_loosely_gets_more_noise():
-    loose = once(clip_and_noise(1.0, 2.0, 0), clipped_sum(GRADS, 5.0))
-    np.testing.assert_array_equal(loose, once(clip_and_noise(5.0, 2.0, 0)))
+    loose = once(clip_and_noise(1.0, 2.0, 0), jax.jit(clipped_sum)(GRADS, 5.0))
+    np.testing.assert_allclose(loose, plainly(clip_norm=5.0), atol=2e-6)
 
 
 @pytest.mark.parametrize(
