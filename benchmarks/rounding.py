@@ -48,9 +48,7 @@ def sampler() -> None:
     for shift in (4**power for power in range(11)):
         loss = logs[inner] - logs[inner + shift]
         ratios.append(np.sqrt(weights @ (loss - weights @ loss) ** 2) / (shift * GRID))
-    print(
-        f"The privacy loss's spread, over a Gaussian's, for shifts of 1 to 2^20 steps: {min(ratios):.5f} to {max(ratios):.5f}"
-    )
+    print(f"The loss's spread over a Gaussian's, at shifts of 1 to 2^20 steps: {min(ratios):.5f} to {max(ratios):.5f}")
     for epsilon in BUDGETS:
         shift = int(np.ceil(2 / (noise_multiplier_for(epsilon) * MARGIN * GRID)))
         delta = np.maximum(mass[:-shift] - np.exp(epsilon) * mass[shift:], 0).sum() + mass[-shift:].sum()

@@ -66,10 +66,10 @@ def main() -> None:
     data = dict(zip(("images", "labels", "test_images", "test_labels"), arrays, strict=True))
     sides: dict[str, list[dict]] = {"Ours": [], "Opacus": []}
     for seed in range(flags.runs):
-        model = example.ConvNet(nnx.Rngs(seed))
-        sides["Opacus"].append(peer(model, data, flags))
-        sides["Ours"].append(ours(model, data, flags.epochs, flags.epsilon))
-        print(f"Run {seed + 1}:", {name: round(runs[-1]["top1"], 2) for name, runs in sides.items()}, file=sys.stderr)
+        sides["Ours"].append(ours(example.ConvNet(nnx.Rngs(seed)), data, flags.epochs, flags.epsilon))
+        print(row("Ours, so far", sides["Ours"]), file=sys.stderr)
+        sides["Opacus"].append(peer(example.ConvNet(nnx.Rngs(seed)), data, flags))
+        print(row("Opacus, so far", sides["Opacus"]), file=sys.stderr)
     print("| | Top-1 | Each run | Whole run, s | A later epoch, s | Its CPU time, s |\n|---|---|---|---|---|---|")
     print(*(row(name, runs) for name, runs in sides.items()), sep="\n")
 

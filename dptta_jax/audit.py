@@ -10,6 +10,7 @@ import sys
 from dptta_jax.auditing import verdict
 from dptta_jax.auditing.attack import attack, runs_needed
 from dptta_jax.auditing.canaries import image_game, worst_case_game
+from dptta_jax.auditing.tails import MOST_RUNS, attack_tails
 from dptta_jax.cli import flags, process
 from dptta_jax.cli.summary import run_opening
 from dptta_jax.errors import UserError
@@ -27,12 +28,14 @@ def main(words: list[str]) -> None:
     [trial] = plan_trials([flags.single_config(given.config, rest)], sweep=False)
     process.say(run_opening(trial) + "\n")
     recipe, on_demo = trial.recipe, trial.config.model == DEMO_MODEL
-    findings = {"worst case": attack(worst_case_game(recipe), recipe, given.runs or runs_needed(recipe))}
+    runs = given.runs or runs_needed(recipe)
+    findings = {"worst case": attack(worst_case_game(recipe), recipe, runs)}
     if image_runs := (4000 * on_demo if given.image_runs is None else given.image_runs):
         findings["real images"] = attack(image_game(trial), recipe, image_runs)
     claim = verdict.claimed_epsilon(recipe)
-    process.say(verdict.describe(findings, claim))
-    sys.exit(int(any(verdict.is_violation(finding, claim) for finding in findings.values())))
+    tails = None if claim is None else attack_tails(min(MOST_RUNS, 256 * runs))  # its runs cost far less
+    process.say(verdict.describe(findings, claim, tails))
+    sys.exit(int(verdict.is_refuted(findings, claim, tails)))
 
 
 if __name__ == "__main__":

@@ -97,6 +97,7 @@ def train(model: ConvNet, images: np.ndarray, labels: np.ndarray, epochs: int, e
     batches = dptta_jax.poisson_batches(len(images), rate, steps, multiple=mesh.size * math.ceil(32 / mesh.size))
     for done, (indices, mask) in enumerate(batches, 1):
         params, state = step(params, state, (images[indices], labels[indices], mask))
+        jax.block_until_ready(params)  # CPU devices that run many steps apart can stall each other
         if done % steps_an_epoch == 0:
             nnx.update(model, params)
             yield done // steps_an_epoch

@@ -13,12 +13,13 @@ import numpy as np
 import optax
 from scipy.stats import binomtest
 
+from dptta_jax.auditing.attack import SIGNIFICANCE
 from dptta_jax.privacy.accounting import noise_multiplier_for
 from dptta_jax.privacy.clipping import ClippedSum
 from dptta_jax.privacy.transforms import clip_and_noise
 
 EPSILON, DELTA = 1.0, 1e-6
-RUNS = 2**22
+MOST_RUNS = 2**22
 _TAIL = 2.5  # standard deviations
 
 
@@ -28,11 +29,13 @@ class TailFinding(NamedTuple):
     wrong: int  # runs of the second that it took for the first
     lower_bound: float  # on ε, by Clopper-Pearson
 
+    @property
+    def is_violation(self) -> bool:
+        return self.lower_bound > EPSILON
+
 
 def attack_tails(
-    significance: float,
-    runs: int = RUNS,
-    transform: Callable[[float, float], optax.GradientTransformation] = clip_and_noise,
+    runs: int, transform: Callable[[float, float], optax.GradientTransformation] = clip_and_noise
 ) -> TailFinding:
     """The streams' gradients are C and −C on one value. After runs of its own, the attacker names the first stream
     for an output that it has seen in that stream's upper tail, or that is above all that it has seen of the second.
@@ -49,5 +52,5 @@ def attack_tails(
     practice, ceiling = play(1.0), play(-1.0).max()
     seen = practice[practice > 1 + _TAIL * sigma]
     right, wrong = (int((np.isin(out, seen) | (out > ceiling)).sum()) for out in (play(1.0), play(-1.0)))
-    found, false = (binomtest(count, runs).proportion_ci(1 - significance) for count in (right, wrong))
+    found, false = (binomtest(count, runs).proportion_ci(1 - SIGNIFICANCE) for count in (right, wrong))
     return TailFinding(runs, right, wrong, float(np.log(max(1, (found.low - DELTA) / false.high))))

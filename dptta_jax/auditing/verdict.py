@@ -1,6 +1,7 @@
 """What an audit's findings say of the claim."""
 
 from dptta_jax.auditing.attack import SIGNIFICANCE, Finding
+from dptta_jax.auditing.tails import EPSILON, TailFinding
 from dptta_jax.config.recipe import Recipe
 from dptta_jax.privacy.accounting import epsilon_for
 from dptta_jax.screen import aligned
@@ -15,7 +16,11 @@ def is_violation(finding: Finding, claim: float | None) -> bool:
     return claim is not None and max(finding.lower_bound, finding.gdp_estimate) > claim
 
 
-def describe(findings: dict[str, Finding], claim: float | None) -> str:
+def is_refuted(findings: dict[str, Finding], claim: float | None, tails: TailFinding | None) -> bool:
+    return any(is_violation(finding, claim) for finding in findings.values()) or bool(tails and tails.is_violation)
+
+
+def describe(findings: dict[str, Finding], claim: float | None, tails: TailFinding | None = None) -> str:
     header = ["canaries", "runs", "guessed right", "ε lower bound", "ε GDP estimate", "ε claimed"]
     claimed = "none" if claim is None else f"{claim:.2f}"
     rows = [
@@ -29,7 +34,9 @@ def describe(findings: dict[str, Finding], claim: float | None) -> str:
         ]
         for name, found in findings.items()
     ]
-    if any(is_violation(finding, claim) for finding in findings.values()):
+    if tails:
+        rows.append(["the noise's tails", f"2 × {tails.runs:,}", "", f"{tails.lower_bound:.2f}", "", f"{EPSILON:.2f}"])
+    if is_refuted(findings, claim, tails):
         verdict = "VIOLATION: the attack does better than the claimed ε allows."
     elif claim is not None:
         verdict = "Consistent with the claim. An audit can refute a guarantee, but not prove one."

@@ -18,7 +18,7 @@ def blocks(key: jax.Array, counters: jax.Array, nonce: ArrayLike = _NO_NONCE) ->
     """The key stream of a key of 8 words, as [16 words, counters]."""
     fixed = jnp.concatenate([_CONSTANTS, key, jnp.pad(nonce, (1, 0))])
     start = jnp.where(np.arange(16)[:, None] == 12, counters, fixed[:, None])
-    return start + jax.lax.scan(_round, start, _TURNS)[0]
+    return start + jax.lax.scan(_round, start, jnp.asarray(_TURNS))[0]
 
 
 def _round(state: jax.Array, turn: jax.Array) -> tuple[jax.Array, None]:

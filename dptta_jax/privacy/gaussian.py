@@ -25,7 +25,7 @@ def sample(key: jax.Array, count: int) -> tuple[jax.Array, jax.Array, jax.Array]
     if count <= _AT_ONCE:
         return _sample_part(key, count, np.zeros(3, np.uint32))
     parts = -(-count // _AT_ONCE)
-    nonces = np.arange(parts, dtype=np.uint32)[:, None] * np.uint32([1, 0, 0])
+    nonces = np.outer(range(parts), [1, 0, 0]).astype(np.uint32)
     noise, uniforms, following = jax.lax.map(functools.partial(_sample_part, key, -(-count // parts)), nonces)
     return noise.ravel()[:count], uniforms.ravel()[:count], following[0]
 

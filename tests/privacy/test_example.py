@@ -20,6 +20,7 @@ def test_the_training_example_learns(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(main.__globals__, "BATCH_SIZE", 16)  # so that every batch has one shape
     monkeypatch.setattr(secrets, "randbits", lambda _: 0)
     monkeypatch.setattr(keys, "secret_key", lambda: np.zeros(8, np.uint32))
+    monkeypatch.setattr("dptta_jax.noise_multiplier_for", lambda *_, **__: 1.5)  # slow, and tested apart
     main([str(tmp_path), "--epochs=3", "--epsilon=3"])
     printed = capsys.readouterr().out
     assert re.findall(r"Epoch (\d)", printed) == ["1", "2", "3"] and "Epoch 3: 100.0 %" in printed
