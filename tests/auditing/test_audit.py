@@ -21,7 +21,7 @@ def audited(runs, **fields):
 @pytest.fixture(autouse=True)
 def seeded_system_keys(monkeypatch):
     rng = np.random.default_rng(0)
-    monkeypatch.setattr(keys, "secret_key", lambda: rng.integers(2**32, size=2, dtype=np.uint32))
+    monkeypatch.setattr(keys, "secret_key", lambda: rng.integers(2**32, size=8, dtype=np.uint32))
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def replayed_each_step(patch):
 
 
 def replayed_each_run(patch):
-    patch.setattr(keys, "secret_key", lambda: np.uint32([1, 2]))
+    patch.setattr(keys, "secret_key", lambda: np.arange(8, dtype=np.uint32))
 
 
 def no_clipping(patch):

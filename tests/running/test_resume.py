@@ -107,7 +107,7 @@ def test_kill_9_loses_nothing_and_a_running_job_keeps_others_out(tmp_path, field
 
 
 def test_rule_5_the_checkpoint_is_private_small_and_leaves_no_trace(tmp_path, fields, monkeypatch, capsys):
-    monkeypatch.setattr(keys, "secret_key", lambda: np.uint32([0xABCDEF12, 0x3456789A]))
+    monkeypatch.setattr(keys, "secret_key", lambda: np.uint32([0xABCDEF12, 0x3456789A] * 4))
     with signalled_at(4):
         run(tmp_path, fields)
     leaves = saved_leaves(tmp_path)

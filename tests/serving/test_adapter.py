@@ -143,7 +143,7 @@ def test_rules_5_and_6_a_saved_adapter_has_no_noise_state_and_each_restore_has_n
     tmp_path, tiny_model, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(keys, "secret_key", lambda: np.uint32([0xABCDEF12, 0x3456789A]))
+        patch.setattr(keys, "secret_key", lambda: np.uint32([0xABCDEF12, 0x3456789A] * 4))
         adapter = Adapter(tiny_model, noise="correlated", **STEPS)
     adapter(IMAGES[:11])
     adapter.save(tmp_path)
