@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any, Self, get_args
@@ -69,6 +70,7 @@ class Record(pydantic.BaseModel, frozen=True, extra="forbid", defer_build=True):
     """Hashable, so that a record is its own key."""
 
     @classmethod
+    @functools.cache
     def options(cls) -> dict[str, FieldInfo]:
         """By dotted name."""
         found: dict[str, FieldInfo] = {}
@@ -100,7 +102,12 @@ class Record(pydantic.BaseModel, frozen=True, extra="forbid", defer_build=True):
 
     def without(self, *roles: Role) -> Self:
         """With the fields of these roles at their defaults."""
-        return self.updated({n: field.default for n, field in self.options().items() if roles_of(field) & set(roles)})
+        return self.updated(self._defaults(*roles))
+
+    @classmethod
+    @functools.cache
+    def _defaults(cls, *roles: Role) -> dict[str, Any]:
+        return {name: field.default for name, field in cls.options().items() if roles_of(field) & set(roles)}
 
 
 def flattened(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -92,6 +92,7 @@ def epsilon_for(
     return _epsilon(sigma / _cost(max_appearances, min_separation, steps, strategies), float(delta))
 
 
+@functools.lru_cache(maxsize=1024)
 def calibrate(epsilon: float, delta: float, repeat_cost: float) -> float:
     """σ for a record whose repeats multiply μ by `repeat_cost`."""
     import dp_accounting  # slow to import

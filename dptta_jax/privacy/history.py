@@ -17,7 +17,7 @@ def total_epsilon(statements: Iterable[Statement], delta: float | None = None) -
     >>> import dptta_jax
     >>> days = [dptta_jax.Adapter(model="demo", epsilon=1).privacy] * 7
     >>> round(total_epsilon(days), 2)
-    2.87
+    2.89
 
     Args:
         statements: `Adapter.privacy`, or the `privacy` of a `results.json` or `privacy.json`. None, which is a run

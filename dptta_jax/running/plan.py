@@ -61,7 +61,7 @@ class Planner:
     def __init__(self, stored: Sequence[dict[str, Any]] = ()) -> None:
         """`stored` has the identities of the trials that are to be resumed."""
         self._stored, self._survey = stored, functools.cache(self._survey_of)
-        self._batches = functools.cache(build.batches_of)
+        self._batches, self._trial = functools.cache(build.batches_of), functools.cache(self._trial_of)
         self._model, self._earlier = functools.cache(load_model), functools.cache(earlier_stages)
         self._source, self._stream = functools.cache(_open), functools.cache(_arrange)
         self._classifier, self._check = functools.cache(Classifier.of), functools.cache(build.check)
@@ -90,7 +90,7 @@ class Planner:
         rest = {name: value for name, value in trial.identity.items() if name not in _STEP_SIZES}
         return [stored for stored in self._stored if all(stored.get(name) == value for name, value in rest.items())]
 
-    def _trial(self, given: Config, in_sweep: bool, measure: bool) -> Trial:
+    def _trial_of(self, given: Config, in_sweep: bool, measure: bool) -> Trial:
         given = _completed(given)
         model = self._model(given.model, given.dtype, given.image_size)
         catalog, visits, classes = self._source(model, given.data.without(Role.ORDER))

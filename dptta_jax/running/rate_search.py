@@ -52,9 +52,10 @@ class RateSearch:
 
     def _candidates_for(self, config: Config) -> list[Config]:
         # Planning it finds its own mistakes first, and whether it has a learning rate at all.
-        if not (config.rates and self._planner.trial(config.updated({"learning_rate": 0})).config.tuning_rates):
+        trial = self._planner.trial(config.updated({"learning_rate": 0})) if config.rates else None
+        if trial is None or not trial.config.tuning_rates:
             return []
-        tuning = _on_tuning_data(config, self._planner.trial(config.updated({"learning_rate": 0})))
+        tuning = _on_tuning_data(config, trial)
         return [tuning.updated({"learning_rate": rate}) for rate in config.rates]
 
     def _with_rates(self, ranked: Sequence[Sequence[Config]]) -> list[Trial]:

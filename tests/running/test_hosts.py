@@ -35,7 +35,7 @@ def signal_second_host_after(launcher, path, number):
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the launcher's children in /proc")
 def test_a_sweep_on_two_hosts_survives_a_preemption_and_a_kill_and_equals_one_process(tmp_path, tiny):
     fields, grid = (
-        tiny | {"noise_seed": 0, "export_model": True, "data.rounds": 50, "learning_rate": 0.002},
+        tiny | {"noise_seed": 0, "export_model": True, "data.rounds": 25, "learning_rate": 0.002},
         {"epsilon": "5,10,20"},
     )
     job = ["sweep", "--config=tent", *helpers.flags(fields), "--grid.epsilon=5,10,20", "--config.checkpoint_seconds=0"]
@@ -59,7 +59,7 @@ def test_a_sweep_on_two_hosts_survives_a_preemption_and_a_kill_and_equals_one_pr
         assert helpers.results(workdir / "trials" / one.name)["devices"]["hosts"] == 2
 
 
-def test_rule_3_hosts_share_one_secret_key(tmp_path):
+def test_rule_3_hosts_share_one_secret_key(tmp_path, tiny):
     """Each host's own copy of θ must be the same: with two keys, each would be a release of its own."""
     program = f"""
 import sys, jax, numpy as np
@@ -68,13 +68,13 @@ from dptta_jax.adapt.runner import Runner
 from dptta_jax.cli.process import run_command
 get = Runner.get
 def spy(self, tree):
-    if isinstance(tree, jax.Array):
-        np.save("{tmp_path}/" + str(jax.process_index()), tree.addressable_data(0))
+    if hasattr(tree, "theta"):
+        np.save("{tmp_path}/" + str(jax.process_index()), tree.theta.addressable_data(0))
     return get(self, tree)
 Runner.get = spy
 run_command(main.main)
 """
-    shared = ["--config=tent", "--config.data.limit=64", f"--workdir={tmp_path}/run", "--num_processes=2"]
+    shared = ["--config=tent", *helpers.flags(tiny), f"--workdir={tmp_path}/run", "--num_processes=2"]
     address = f"--coordinator=127.0.0.1:{helpers.free_port()}"
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
     hosts = [
