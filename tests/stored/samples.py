@@ -28,7 +28,7 @@ def write_samples():
         helpers.run(Path("stopped"), SEEDED)
     helpers.run_sweep(Path("sweep"), RUN | {"learning_rate": None}, {"learning_rate": "0.01,0.1"})
     adapter = dptta_jax.Adapter(model="./source", method="sar", epsilon=10, **STEPS)
-    adapter(helpers.random_images(8))
+    adapter(helpers.random_images(8), ids=range(8))
     adapter.save("adapter")
     adapter.export("exported")
     np.save("logits.npy", adapter.predict(helpers.random_images(2)))

@@ -56,3 +56,9 @@ def test_presets_are_read():
 def test_a_saved_adapter_and_its_exported_model_predict_as_they_did():
     for adapter in (Adapter.restore("adapter", model="./source"), Adapter(model="./exported", mode="source")):
         np.testing.assert_allclose(adapter.predict(helpers.random_images(2)), np.load("logits.npy"), atol=1e-4)
+
+
+def test_a_saved_adapter_knows_the_ids_that_it_had(samples):
+    adapter = Adapter.restore("adapter", model="./source")
+    adapter(helpers.random_images(2), ids=[7, 8])
+    assert adapter.pending == (2 if samples == "0.1.0" else 1)  # 0.1.0 took no ids
