@@ -23,10 +23,11 @@ from dptta_jax.data.loader import load_batches
 from dptta_jax.data.order import Stream, arrange
 from dptta_jax.data.sources import choose_visits, open_catalog
 from dptta_jax.errors import UserError
+from dptta_jax.methods.equaliser import suits
 from dptta_jax.methods.records import Method
 from dptta_jax.methods.registry import METHODS
 from dptta_jax.models.model import Model
-from dptta_jax.trees import PyTree
+from dptta_jax.trees import PyTree, named_leaves
 
 PUBLIC_IMAGES = 2000  # at most
 
@@ -96,7 +97,8 @@ def survey(classifier: Classifier, public: Callable[[Config], Batches | None], o
 
     model = classifier.model
     is_imagenet = model is not None and model.num_classes == 1000 and classifier.image.shape[2] == 3
-    return Survey(gauge_of, model is not None, is_imagenet)
+    has_wide_stem = model is not None and suits(named_leaves(model.params)[model.stem].shape, classifier.image.shape)
+    return Survey(gauge_of, has_wide_stem, is_imagenet)
 
 
 def public_stream(source: str, model: Model, batch_size: int, data: DataConfig) -> Stream:

@@ -72,7 +72,7 @@ class Survey(NamedTuple):
     """What may be known of the model."""
 
     gauge: Callable[[Config], Gauge] | None = None  # without it, an unset η is borrowed from another model's preset
-    has_stem: bool = False
+    has_wide_stem: bool = False  # as the equaliser needs
     knows_photos: bool = False  # it is an ImageNet model, so made-up images stand for its own kind
 
 
@@ -111,13 +111,13 @@ def make_recipe(
 
 
 def _with_equaliser(config: Config, survey: Survey) -> Config:
-    """`auto` has it wherever the model's own kind of image is known."""
+    """`auto` has it wherever it suits the model, and the model's own kind of image is known."""
     if config.mode == "source":
         return config.updated({"equaliser": None})
     if config.equaliser is not None or config.method.name != "auto":
         return config
     has_reference = survey.knows_photos or bool(config.public_data) or is_demo(config.data.source)
-    return config.updated({"equaliser": survey.has_stem and has_reference})
+    return config.updated({"equaliser": survey.has_wide_stem and has_reference})
 
 
 def _is_by_rule(config: Config, objective: Objective, survey: Survey) -> bool:

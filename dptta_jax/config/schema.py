@@ -109,7 +109,7 @@ class Config(Record, frozen=True):
     adapts: str | None = option(
         None, TEXT, "What adapts: norms, scales, biases, head, or names such as *.bias. Unset: the method's.")
     equaliser: bool | None = option(
-        None, FLAG, "Filters the input toward the spectrum of public_data, or of photos. Unset: in auto, if it can.")
+        None, FLAG, "Filters the input toward the spectrum of public_data, or of photos. Unset: in auto, for a ViT.")
     max_gradient_norm: float | None = option(
         None, POSITIVE, "Drops an image whose gradient is longer. Not private, so not in dp.", PER_TRIAL)
     max_loss: float | None = option(

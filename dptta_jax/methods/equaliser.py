@@ -43,6 +43,13 @@ def equaliser(correlated: bool) -> Statistic:
     return Statistic(_measure, _CLIP, SHARE, _init, functools.partial(_update, correlated), _fold)
 
 
+def suits(kernel: tuple[int, ...], image: tuple[int, ...]) -> bool:
+    """Whether the stem's window is wide, as a ViT's patch is. In a narrow one the tiles' means hold most of the
+    picture, so that amplifying all else distorts it.
+    """
+    return kernel[2] >= min(14, image[0] / 8)
+
+
 def log_powers(image: jax.Array, window: tuple[int, ...]) -> jax.Array:
     """Of each ring, over the image's tiles. A tile's mean is in no ring, so brightness and colour are left alone."""
     (channels, height, width), rings = window, _rings(window)

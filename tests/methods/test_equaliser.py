@@ -6,7 +6,7 @@ from scipy.ndimage import gaussian_filter
 
 from dptta_jax import Adapter, UserError
 from dptta_jax.adapt.made_up import dead_leaves
-from dptta_jax.methods.equaliser import equaliser, log_powers
+from dptta_jax.methods.equaliser import equaliser, log_powers, suits
 from dptta_jax.methods.given import Anatomy, Example, Public
 from tests.helpers import TOY_NAMES, TOY_PARAMS, random_images, toy_predict
 
@@ -62,6 +62,11 @@ def test_the_folded_kernel_reads_the_filtered_pixels(window):
     expected = np.tensordot(kernel, (filtered - mean) / std, 3)
     np.testing.assert_allclose(np.tensordot(folded(gains), (tile - mean) / std, 3), expected, rtol=1e-3, atol=1e-3)
     np.testing.assert_array_equal(folded(0 * gains), kernel)
+
+
+def test_it_suits_a_vits_patches_and_not_a_resnets_or_a_swins_stem():
+    sizes = [(16, 384), (14, 224), (7, 28), (7, 128), (4, 224)]
+    assert [suits((8, 3, k, k), (side, side, 3)) for k, side in sizes] == [True, True, True, False, False]
 
 
 def test_made_up_images_have_about_the_spectrum_of_photos():
