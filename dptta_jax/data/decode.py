@@ -62,6 +62,8 @@ def _decoding(file: object) -> Iterator[None]:
         # A damaged header can send a seek out of range. The system's other errors are about the disk.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.EOVERFLOW):
             raise lost(getattr(file, "name", "an image"), error) from error
+        if isinstance(error, TimeoutError):  # a signal handler's
+            raise
         raise BadImage(first_line(error)) from error
 
 

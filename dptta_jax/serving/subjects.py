@@ -63,6 +63,8 @@ class Checkpoint:
         for position, image in enumerate([images] if isinstance(images, Image.Image) else _several(images)):
             try:
                 prepared.append(preprocess(_checked_image(image), inputs, self.preprocessing, self.white_level))
+            except TimeoutError:  # the caller's, from a signal, and no fault of the image
+                raise
             except (ValueError, OSError) as error:
                 raise UserError(
                     f"Image {position} is refused: {first_line(error)}. None of this call was used."
@@ -104,6 +106,8 @@ class OwnModel:
         """The arrays go to `predict` as they are, floats as float32."""
         try:
             stacked = np.asarray(images if hasattr(images, "shape") else [np.asarray(x) for x in _several(images)])
+        except TimeoutError:
+            raise
         except (ValueError, OSError) as error:
             raise UserError("The images must be readable and of one shape. None of this call was used.") from error
         if not jnp.issubdtype(stacked.dtype, jnp.number) or (stacked.ndim < 2 and stacked.size):

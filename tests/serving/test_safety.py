@@ -1,5 +1,6 @@
 """An `Adapter` under retries, signals, forks, second writers and damaged files."""
 
+import io
 import itertools
 import linecache
 import os
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import fsspec
 import numpy as np
 import pytest
+from PIL import Image
 from safetensors.numpy import load
 
 from dptta_jax import Adapter, UserError
@@ -97,6 +99,21 @@ def test_an_interrupt_at_any_line_leaves_a_call_whole_or_undone(tmp_path, mode):
             break
     adapter.save(tmp_path)
     assert line > 80 and (tmp_path / "adapter.safetensors").exists()
+
+
+def test_a_timeout_while_an_image_is_decoded_is_not_blamed_on_the_image(tiny_model):
+    class Slow(io.BytesIO):
+        def read(self, size=-1):
+            if is_late:
+                raise TimeoutError
+            return super().read(size)
+
+    is_late, file = False, Slow()
+    Image.fromarray(IMAGES[0]).save(file, "BMP")
+    images, is_late = [Image.open(file) for _ in range(2)], True
+    for adapter, image in zip((Adapter(tiny_model, **STEPS), toy()), images, strict=True):
+        with pytest.raises(TimeoutError):
+            adapter([image])
 
 
 def test_rule_6_the_noise_of_an_interrupted_call_is_not_used_again(monkeypatch):
