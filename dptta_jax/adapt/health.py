@@ -35,15 +35,19 @@ def assess(sample: Sample, piled_up_noise: float | None, finite: bool = True, ro
     if len(sample.predicted):
         agrees = sample.predicted == sample.by_source
         sure = np.argsort(-sample.source_confidence)[: -(-len(agrees) // 3)]
-        share = float(np.bincount(sample.predicted).max() / len(agrees))
+        commonest = np.bincount(sample.predicted).argmax()
+        share = float(np.mean(sample.predicted == commonest))
         classes, before, held = _effective(sample.predicted), _effective(sample.by_source), float(agrees[sure].mean())
         figures = dict(zip(figures, (share, classes, before, float(agrees.mean()), held), strict=True))  # type: ignore[arg-type]
-        if len(agrees) >= FEWEST and classes < 0.6 * before and held < 0.7:
+        # Mending a stream of few classes narrows it too: from a source that scatters, to classes that it favoured.
+        taken_over = share >= np.clip(3 * np.mean(sample.by_source == commonest), 0.25, 0.6)
+        least_held = 0.7 if taken_over else 0.5 if before <= len(agrees) / 4 else 0
+        if len(agrees) >= FEWEST and classes < 0.6 * before and held < least_held:
             reasons.append(
                 f"The predictions have collapsed to {classes:.1f} effective classes, from the source's {before:.1f}, "
                 f"and {share:.0%} are of one class. Lower learning_rate, or use the method auto."
             )
-        elif len(agrees) >= FEWEST and classes < 1.25 * before and held < 0.35:
+        elif len(agrees) >= FEWEST and classes < 1.1 * before and held < 0.2:
             reasons.append(
                 f"The model keeps only {held:.0%} of the predictions that the source is surest of. "
                 "Lower learning_rate, or use the method auto."

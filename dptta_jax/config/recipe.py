@@ -56,8 +56,8 @@ class Recipe:
         config = self.config
         if config.noise_seed is None:
             return keys.secret_key()
-        learning = (config.method.name, sorted(config.method.settings.items()), config.pull, config.adapts)
-        learning += ("equaliser",) * bool(config.equaliser)
+        learning = [config.method.name, sorted(config.method.settings.items()), config.pull, config.adapts]
+        learning += ["equaliser"] * bool(config.equaliser)
         told = [epoch, config.noise_seed, config.noise, config.setting, config.batch_size, self.hyper[:4], learning]
         return np.frombuffer(hashlib.sha256(json.dumps(told).encode()).digest(), np.uint32)
 

@@ -89,7 +89,7 @@ def _update(correlated: bool, spectrum: Spectrum, offset: jax.Array, noise: jax.
 def _fold(spectrum: Spectrum, anatomy: Anatomy) -> dict[str, jax.Array]:
     assert anatomy.stem is not None
     kernel, bases = anatomy.tensors[anatomy.stem], _bases(spectrum.gains.shape)
-    std = np.float32(anatomy.std)[:, None, None]
+    std = np.array(anatomy.std, np.float32)[:, None, None]
     added = _einsum("ocij,kc,ui,vj->okuv", kernel / std, *bases) * jnp.expm1(spectrum.gains)
     return {anatomy.stem: kernel + std * _einsum("okuv,kc,ui,vj->ocij", added, *bases)}
 
@@ -107,11 +107,11 @@ def _rings(window: tuple[int, ...]) -> _Rings:
     ring = np.searchsorted(_RING_EDGES, np.hypot(np.arange(height)[:, None] / height, np.arange(width) / width))
     chroma = np.arange(channels)[:, None, None] > 0
     pairs = np.array([(kind, number) for kind in np.unique(chroma) for number in np.unique(ring) if number])
-    members = np.float32([(chroma == kind) & (ring == number) for kind, number in pairs])
+    members = np.array([(chroma == kind) & (ring == number) for kind, number in pairs])
     kinds, numbers = pairs.T
     smooth = (kinds[:, None] == kinds) * np.exp(-np.square(numbers[:, None] - numbers) / 18)
     spreads, modes = np.linalg.eigh(4 * smooth + 0.25 * np.eye(len(pairs)))
-    return _Rings(members, np.float32(np.where(kinds, _CHROMA, 1)), np.float32(modes), np.float32(spreads))
+    return _Rings(*(part.astype(np.float32) for part in (members, np.where(kinds, _CHROMA, 1), modes, spreads)))
 
 
 def _bases(window: tuple[int, ...]) -> list[np.ndarray]:

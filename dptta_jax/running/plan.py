@@ -143,10 +143,9 @@ class Planner:
 def _open(model: Model, data: DataConfig) -> _Source:
     shared = data.model_dump(include={"tfds_dir", "class_names", "white_level"})
     own = data.model_dump(include={"labels", "file_column", "label_column", "allow_absent", "generate"})
-    open_source = functools.partial(open_catalog, **shared)
-    catalog = open_source(data.source, class_index(model), split_into_domains=bool(data.domains), **own)
+    catalog = open_catalog(data.source, class_index(model), split_into_domains=bool(data.domains), **own, **shared)
     if data.clean:
-        catalog = with_clean_domain(catalog, open_source(data.clean, class_index(model)))
+        catalog = with_clean_domain(catalog, open_catalog(data.clean, class_index(model), **shared))
     visits = choose_visits(
         catalog, data.domains or data.corruptions, data.severity, data.order == "gradual", data.rounds
     )

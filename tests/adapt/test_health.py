@@ -3,13 +3,12 @@ import pytest
 
 from dptta_jax.adapt.health import Sample, assess
 
-RNG = np.random.default_rng(0)
-
 
 def stream(classes, source_accuracy, length=64):
     """Labels, and a source model over 1,000 classes that is surer when it is right."""
-    labels, right = RNG.integers(classes, size=length), RNG.random(length) < source_accuracy
-    return labels, np.where(right, labels, RNG.integers(1000, size=length)), 0.3 * right + 0.6 * RNG.random(length)
+    rng = np.random.default_rng(0)
+    labels, right = rng.integers(classes, size=length), rng.random(length) < source_accuracy
+    return labels, np.where(right, labels, rng.integers(1000, size=length)), 0.3 * right + 0.6 * rng.random(length)
 
 
 @pytest.mark.parametrize("classes", [1, 2, 10, 1000])
@@ -28,5 +27,11 @@ def test_a_collapse_warns(classes):
 
 def test_scrambled_predictions_warn_and_mending_a_collapsed_source_does_not():
     labels, by_source, confidence = stream(10, 0.9)
-    assert assess(Sample(RNG.permutation(labels), by_source, confidence), 0)["status"] == "warning"
+    assert assess(Sample(np.roll(labels, 1), by_source, confidence), 0)["status"] == "warning"
     assert assess(Sample(labels, 0 * labels, confidence), 0)["status"] == "ok"
+
+
+@pytest.mark.parametrize(("classes", "source_accuracy"), [(2, 0.45), (10, 0.3), (1000, 0.3)])
+def test_mending_a_source_that_is_confidently_wrong_is_sound(classes, source_accuracy):
+    labels, by_source, _ = stream(classes, source_accuracy, 256)
+    assert assess(Sample(labels, by_source, np.arange(256.0)), 0.01)["status"] == "ok"
