@@ -41,7 +41,7 @@ def assess(sample: Sample, piled_up_noise: float | None, finite: bool = True, ro
         figures = dict(zip(figures, (share, classes, before, float(agrees.mean()), held), strict=True))  # type: ignore[arg-type]
         # Mending a stream of few classes narrows it too: from a source that scatters, to classes that it favoured.
         taken_over = share >= np.clip(3 * np.mean(sample.by_source == commonest), 0.25, 0.6)
-        least_held = 0.7 if taken_over else 0.5 if before <= len(agrees) / 4 else 0
+        least_held = 0.7 if taken_over else 0.5 if before <= 12 else 0
         if len(agrees) >= FEWEST and classes < 0.6 * before and held < least_held:
             reasons.append(
                 f"The predictions have collapsed to {classes:.1f} effective classes, from the source's {before:.1f}, "
@@ -51,6 +51,10 @@ def assess(sample: Sample, piled_up_noise: float | None, finite: bool = True, ro
             reasons.append(
                 f"The model keeps only {held:.0%} of the predictions that the source is surest of. "
                 "Lower learning_rate, or use the method auto."
+            )
+        elif (piled_up_noise or 0) > 1 and held < 0.7:  # more than a norm's scale itself
+            reasons.append(
+                f"Noise of {piled_up_noise:.2g} has piled up in each value. Lower learning_rate, or set pull."
             )
     rounded = {name: None if value is None else round(value, 4) for name, value in figures.items()}
     noise = None if piled_up_noise is None else float(f"{piled_up_noise:.3g}")
