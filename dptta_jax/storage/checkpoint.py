@@ -114,7 +114,7 @@ def _if_damaged(workdir: Workdir) -> Iterator[None]:
     except Exception as error:  # Orbax's and NumPy's failures have no common base
         raise UserError(
             f"The checkpoint in {workdir.location} is damaged ({first_line(error)}). Remove {FOLDER}/ to start its "
-            "trials again. None of their output was published, so that costs no privacy."
+            "trials again. That costs no privacy, unless you released the model/ of an unfinished trial."
         ) from error
 
 
