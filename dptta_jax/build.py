@@ -68,6 +68,7 @@ def build(
     batching = Batching(config.batch_size, config.microbatch or default_microbatch(image.shape, jax.default_backend()))
     if not isinstance(public, Prepared):
         public = prepare(method.objective, public_view(network, params, image, public, batching.microbatch, mesh))
+    network = classifier.with_backward_tokens(config.backward_tokens).network(method.objective)
     adaptation = joined(network, method.objective, public, params, image)
     return Built(
         step_for(adaptation, method.selection, config.mode, batching, config.noise, steps), adaptation, batching
@@ -77,7 +78,7 @@ def build(
 def check(classifier: Classifier, config: Config, own: Method | None = None) -> None:
     """Finds what `build` or the step would fail on, or silently learn nothing from."""
     objective = method_for(config, classifier.num_classes, own).objective
-    network = classifier.network(objective)
+    network = classifier.with_backward_tokens(config.backward_tokens).network(objective)
     if config.mode != "source" and (own or config.method.name not in METHODS):
         check_objective(network, objective, classifier.params, classifier.image)
 

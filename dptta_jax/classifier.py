@@ -13,6 +13,7 @@ from dptta_jax.data.classes import ClassIndex
 from dptta_jax.errors import UserError, listed
 from dptta_jax.methods.given import Anatomy
 from dptta_jax.methods.records import Objective
+from dptta_jax.models.architectures.interface import NO_TOKENS
 from dptta_jax.models.model import Model
 from dptta_jax.trees import PyTree, named_leaves
 
@@ -35,6 +36,14 @@ class Classifier:
             Anatomy({}, model.stem, model.head, inputs.mean, inputs.std),
         )
         return cls(model.predictor(classes), model.params, image, count, anatomy, model, classes)
+
+    def with_backward_tokens(self, share: float | None) -> "Classifier":
+        if share is None:
+            return self
+        if self.model is None:
+            raise UserError(NO_TOKENS)
+        layout = dataclasses.replace(self.model.layout, spec=self.model.layout.spec.with_backward_tokens(share))
+        return Classifier.of(dataclasses.replace(self.model, layout=layout), self.classes)
 
     def network(self, objective: Objective) -> Network:
         return Network.of(self.predict, self.params, chosen_tensors(objective, self.params, self.model), self.anatomy)

@@ -48,9 +48,9 @@ def player(game: Game, recipe: Recipe, runs: int) -> Callable[[np.ndarray, Hyper
     trials = min(runs, _RUNS_AT_ONCE)
     mesh, config = mesh_for([trials], BATCH_SIZE), recipe.config
     # The method has its parts already.
-    config = config.updated(
-        {"batch_size": BATCH_SIZE, "microbatch": BATCH_SIZE, "adapts": game.method.objective.tensors, "equaliser": None}
-    )
+    parts = {"adapts": game.method.objective.tensors, "equaliser": None}
+    parts |= {} if game.classifier.model else {"backward_tokens": None}
+    config = config.updated({"batch_size": BATCH_SIZE, "microbatch": BATCH_SIZE} | parts)
     params = place(game.classifier.params, mesh, REPLICATED)
     step = build(game.classifier, config, mesh, params, own=game.method, public=game.public, steps=game.epoch).step
     runner = Runner(step, mesh, trials, lambda info, _: info.kept, together=1 if game.classifier.model else trials)

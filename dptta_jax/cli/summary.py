@@ -13,7 +13,8 @@ from dptta_jax.storage.results import Results, composition
 
 def run_opening(trial: Trial) -> str:
     config = trial.config
-    own = config.method.settings | config.model_dump(include={"pull", "adapts", "equaliser"}, exclude_none=True)
+    parts = config.model_dump(include={"pull", "adapts", "equaliser", "backward_tokens"}, exclude_none=True)
+    own = config.method.settings | parts
     method = config.method.name + "".join(f", {name} {value}" for name, value in own.items())
     lines = [
         f"Method   {method}; mode {config.mode}, {config.setting}, batch size {config.batch_size}",

@@ -57,7 +57,7 @@ class Recipe:
         if config.noise_seed is None:
             return keys.secret_key()
         learning = [config.method.name, sorted(config.method.settings.items()), config.pull, config.adapts]
-        learning += ["equaliser"] * bool(config.equaliser)
+        learning += ["equaliser"] * bool(config.equaliser) + [config.backward_tokens] * bool(config.backward_tokens)
         told = [epoch, config.noise_seed, config.noise, config.setting, config.batch_size, self.hyper[:4], learning]
         return np.frombuffer(hashlib.sha256(json.dumps(told).encode()).digest(), np.uint32)
 
@@ -91,7 +91,8 @@ def make_recipe(
     learns = config.mode != "source" and objective.learns
     needed = ["learning_rate"] * learns + ["clip_norm"] * (learns and config.mode in CLIPPING_MODES)
     unread = {"learning_rate", "clip_norm"} - set(needed)
-    unread |= set() if learns else {*LIMITS, "tuning_rates", "tuning_data", "diagnostics", "pull", "adapts"}
+    if not learns:
+        unread |= {*LIMITS, "tuning_rates", "tuning_data", "diagnostics", "pull", "adapts", "backward_tokens"}
     config = config.updated({name: Config.model_fields[name].default for name in unread})
 
     origin, choice = "the best on the tuning data" if config.tuning_rates else "as given", None

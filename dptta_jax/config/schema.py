@@ -37,6 +37,7 @@ _CLIP_NORM = Rule(
     f"a number above {CLIP_NORMS[0]} and below {CLIP_NORMS[1]}", {"gt": CLIP_NORMS[0], "lt": CLIP_NORMS[1]}
 )
 _SHARE = Rule("a number from 0 to below 1", {"ge": 0, "lt": 1})
+_PART = Rule("a number above 0 and up to 1", {"gt": 0, "le": 1})
 _RATE = Rule(f"auto, or {NOT_NEGATIVE.wording}")
 _RATES = Rule("a list of numbers above 0, such as 0.01,0.1", is_text=True)
 
@@ -110,6 +111,8 @@ class Config(Record, frozen=True):
         None, TEXT, "What adapts: norms, scales, biases, head, or names such as *.bias. Unset: the method's.")
     equaliser: bool | None = option(
         None, FLAG, "Filters the input toward the spectrum of public_data, or of photos. Unset: in auto, for a ViT.")
+    backward_tokens: float | None = option(
+        None, _PART, "The share of a ViT's tokens in the backward pass: less is faster and rougher. Unset: exact.")
     max_gradient_norm: float | None = option(
         None, POSITIVE, "Drops an image whose gradient is longer. Not private, so not in dp.", PER_TRIAL)
     max_loss: float | None = option(

@@ -1,5 +1,6 @@
 """Multi-head self-attention, fused where the backend has a kernel for it."""
 
+import functools
 from typing import Any, Literal
 
 import flax.linen as nn
@@ -59,15 +60,17 @@ class Attention(nn.Module):
     qkv_bias: bool
     dtype: Any
     fused: bool
+    backward_tokens: float = 1.0
 
     @nn.compact
     def __call__(self, x: jax.Array, queries: int, bias: jax.Array | None = None) -> jax.Array:
         """The outputs of the first `queries` tokens, each attending to all tokens."""
         batch, tokens, width = x.shape
-        qkv = Linear(3 * width, self.dtype, self.qkv_bias, name="qkv")(x)
+        linear = functools.partial(Linear, dtype=self.dtype, backward_tokens=self.backward_tokens)
+        qkv = linear(3 * width, use_bias=self.qkv_bias, name="qkv")(x)
         query, key, value = (part.reshape(batch, tokens, self.heads, -1) for part in jnp.split(qkv, 3, axis=-1))
         if self.fused and queries == tokens and bias is None:
             mixed = attend_fused(query, key, value)
         else:
             mixed = attend(query[:, :queries], key, value, bias)
-        return Linear(width, self.dtype, name="proj")(mixed.reshape(batch, queries, width))
+        return linear(width, name="proj")(mixed.reshape(batch, queries, width))

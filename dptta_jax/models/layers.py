@@ -3,6 +3,7 @@
 `dtype` is the type of the matmuls. Norms and the residual stream are always float32.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from dptta_jax.models.rough import with_rough_gradient
 from dptta_jax.models.settings import one_of
 
 FROZEN_STATISTICS = ("running_mean", "running_var")
@@ -69,12 +71,16 @@ class Linear(nn.Module):
     dtype: Any = jnp.float32
     use_bias: bool = True
     kernel: tuple[int, ...] = ()  # (1, 1) if it is stored as a convolution
+    backward_tokens: float = 1.0
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         weight = self.param("weight", weight_init, (self.features, x.shape[-1], *self.kernel))
         weight = weight.reshape(self.features, -1).astype(self.dtype)
-        y = jnp.einsum("...i,oi->...o", x.astype(self.dtype), weight, precision=precision_for(self.dtype))
+        product = functools.partial(jnp.einsum, "...i,oi->...o", precision=precision_for(self.dtype))
+        if self.backward_tokens < 1:
+            product = functools.partial(with_rough_gradient, product, self.backward_tokens)
+        y = product(x.astype(self.dtype), weight)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
         return y
@@ -127,9 +133,11 @@ class Mlp(nn.Module):
     hidden: int
     activation: str
     dtype: Any
+    backward_tokens: float = 1.0
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        hidden = Linear(self.hidden, self.dtype, name="fc1")(x)
+        linear = functools.partial(Linear, dtype=self.dtype, backward_tokens=self.backward_tokens)
+        hidden = linear(self.hidden, name="fc1")(x)
         hidden = ACTIVATIONS[self.activation](hidden.astype(jnp.float32))
-        return Linear(x.shape[-1], self.dtype, name="fc2")(hidden)
+        return linear(x.shape[-1], name="fc2")(hidden)

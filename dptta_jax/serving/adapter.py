@@ -53,8 +53,9 @@ class Adapter:
             each dotted name in `params`. A `predict` of your own needs it.
         **options: these fields of the command line, without `data.` or `method.`: mode, epsilon, delta,
             noise_multiplier, noise, noise_seed, max_appearances, learning_rate, clip_norm, pull, equaliser, presets,
-            public_data, batch_size, seed, dtype, image_size, microbatch, preprocess, classes, class_names,
-            white_level, and the method's own. `public_data` (or `fisher_data`) may also be a list of public images.
+            public_data, batch_size, seed, dtype, image_size, microbatch, backward_tokens, preprocess, classes,
+            class_names, white_level, and the method's own. `public_data` (or `fisher_data`) may also be a list of
+            public images.
     """
 
     def __init__(

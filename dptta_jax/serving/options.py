@@ -20,7 +20,7 @@ Adapts = Callable[[str], bool] | str | Sequence[str]
 _SHARED = (
     "mode", "epsilon", "delta", "noise_multiplier", "noise", "noise_seed", "max_appearances", "learning_rate",
     "clip_norm", "pull", "equaliser", "presets", "public_data", "batch_size", "seed", "dtype", "image_size",
-    "microbatch",
+    "microbatch", "backward_tokens",
 )  # fmt: skip
 _OF_DATA = ("preprocess", "classes", "class_names", "white_level")
 
@@ -63,7 +63,7 @@ def adapter_recipe(config: Config, num_classes: int, own: Method | None, survey:
 
 
 def _check_own_model(config: Config, options: dict[str, Any]) -> None:
-    if unused := [name for name in ("dtype", "image_size", *_OF_DATA) if name in options]:
+    if unused := [name for name in ("dtype", "image_size", "backward_tokens", *_OF_DATA) if name in options]:
         raise UserError(f"{unused[0]} applies to model=. With your own predict, do that inside it.")
     needed = {"source": [], "plain": ["learning_rate"]}.get(config.mode, ["learning_rate", "clip_norm"])
     is_automatic = "auto" in (config.method.name, config.learning_rate)

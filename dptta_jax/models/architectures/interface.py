@@ -9,10 +9,12 @@ from typing import Any, Self
 import flax.linen as nn
 import numpy as np
 
+from dptta_jax.errors import UserError
 from dptta_jax.inputs import InputSpec
 from dptta_jax.models.settings import Settings
 
 IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225], "resample": 3}
+NO_TOKENS = "backward_tokens is for a ViT, a DeiT or a DINOv2 that is given as model. Unset it."
 
 Renames = Mapping[str, str | tuple[str, ...]]  # a pattern for the start of a parameter's name -> its stored forms
 
@@ -69,6 +71,10 @@ class Spec(abc.ABC):
     def for_this_backend(self, inputs: InputSpec, dtype: str) -> Self:
         """The same network, with the fastest kernels that work here."""
         return self
+
+    def with_backward_tokens(self, share: float) -> Self:
+        """The same network, with a backward pass through this share of the tokens."""
+        raise UserError(NO_TOKENS)
 
 
 @dataclasses.dataclass(frozen=True)

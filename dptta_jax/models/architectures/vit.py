@@ -44,6 +44,7 @@ class ViTSpec(Spec):
     average_pool: bool = False
     norm_after_pool: bool = False
     fused_attention: bool = False
+    backward_tokens: float = 1.0
 
     stem = "patch_embed.proj.weight"
     head = "head"
@@ -98,6 +99,9 @@ class ViTSpec(Spec):
         fused = fused_attention_works(rows * columns + self.prefix_length, self.heads, self.width // self.heads, dtype)
         return dataclasses.replace(self, fused_attention=fused)
 
+    def with_backward_tokens(self, share: float) -> Self:
+        return dataclasses.replace(self, backward_tokens=share)
+
 
 @jax.jit(static_argnums=(1, 2, 3, 4))  # one compilation, not one for each operation
 def on_grid(positions: jax.Array, old: tuple[int, int], new: tuple[int, int], method: str, smooth: bool) -> jax.Array:
@@ -148,9 +152,9 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        spec, queries = self.spec, self.queries
-        attention = Attention(spec.heads, spec.qkv_bias, self.dtype, spec.fused_attention, name="attn")
-        mlp = Mlp(spec.hidden, spec.activation, self.dtype, name="mlp")
+        spec, queries, share = self.spec, self.queries, self.spec.backward_tokens
+        attention = Attention(spec.heads, spec.qkv_bias, self.dtype, spec.fused_attention, share, name="attn")
+        mlp = Mlp(spec.hidden, spec.activation, self.dtype, share, name="mlp")
         x = x[:, :queries] + self._scaled("ls1.gamma", attention(LayerNorm(spec.eps, name="norm1")(x), queries))
         return x + self._scaled("ls2.gamma", mlp(LayerNorm(spec.eps, name="norm2")(x)))
 
