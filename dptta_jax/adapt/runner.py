@@ -57,9 +57,7 @@ class Runner:
         return place(jax.tree.map(lambda x: np.asarray(x)[rows], per_trial), self.mesh, BY_TRIAL)
 
     def put_hypers(self, hypers: list[Hyper]) -> Hyper:
-        columns = zip(Hyper._fields, zip(*hypers, strict=True), strict=True)
-        arrays = (np.array(values, np.uint32 if name == "seed" else np.float32) for name, values in columns)
-        return self.put(Hyper(*arrays))
+        return self.put(Hyper(*zip(*hypers, strict=True)).as_arrays())
 
     def get(self, per_trial: PyTree) -> PyTree:
         return jax.tree.map(lambda x: x[: self.trials], fetch(per_trial))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dptta_jax.trees import PyTree
 
@@ -22,6 +23,10 @@ class Hyper(NamedTuple):
     seed: PyTree  # for augmentations; the noise never depends on it
     max_gradient_norm: PyTree = math.inf  # these two are filters, which the private step never reads
     max_loss: PyTree = math.inf
+
+    def as_arrays(self) -> "Hyper":
+        numbers = self._asdict().items()
+        return Hyper(*(np.asarray(value, np.uint32 if name == "seed" else np.float32) for name, value in numbers))
 
 
 class Batch(NamedTuple):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,11 +23,10 @@ from dptta_jax.models.hub import DEMO_MODEL, PAPER_MODEL
 from dptta_jax.models.loading import load_model
 from dptta_jax.models.model import Model
 from dptta_jax.privacy.statement import TUNED_ON_THE_STREAM
+from dptta_jax.running.stored_steps import is_stored, with_stored_rounding
 from dptta_jax.running.trial import Trial
 from dptta_jax.running.tuning import source_name
 from dptta_jax.storage.exports import earlier_stages
-
-_STEP_SIZES = ("learning_rate", "clip_norm")
 
 
 def plan_trials(configs: Sequence[Config], sweep: bool, planner: "Planner | None" = None) -> list[Trial]:
@@ -70,25 +68,11 @@ class Planner:
         self._hashes: dict[tuple[Visit, ...], str] = {}
 
     def trial(self, given: Config, in_sweep: bool = False) -> Trial:
-        """A stored trial keeps the step sizes that it began with: another model's preset, as release 0.1.0 chose
-        them, or the rule's as other hardware rounded them.
-        """
         if self._stored and given.learning_rate is None:
             borrowed = self._trial(given, in_sweep, measure=False)
-            if any(all(one[n] == borrowed.identity[n] for n in _STEP_SIZES) for one in self._stored_like(borrowed)):
+            if is_stored(borrowed, self._stored):
                 return borrowed
-        trial = self._trial(given, in_sweep, measure=True)
-        for stored in self._stored_like(trial) if trial.recipe.by_rule else ():
-            sizes = {name: stored[name] for name in _STEP_SIZES if stored[name] and trial.identity[name]}
-            if all(math.isclose(value, trial.identity[name], rel_tol=0.15) for name, value in sizes.items()):
-                config = trial.config.updated(sizes | ({"clip_norm": given.clip_norm} if given.clip_norm else {}))
-                return dataclasses.replace(trial, recipe=dataclasses.replace(trial.recipe, config=config))
-        return trial
-
-    def _stored_like(self, trial: Trial) -> list[dict[str, Any]]:
-        """Those that differ from it in their step sizes at most."""
-        rest = {name: value for name, value in trial.identity.items() if name not in _STEP_SIZES}
-        return [stored for stored in self._stored if all(stored.get(name) == value for name, value in rest.items())]
+        return with_stored_rounding(self._trial(given, in_sweep, measure=True), self._stored, given.clip_norm)
 
     def _trial_of(self, given: Config, in_sweep: bool, measure: bool) -> Trial:
         given = _completed(given)

@@ -38,10 +38,7 @@ class Online:
         step, self.adaptation, batching = built
         self._mesh, self._params, self._batch_size, self._halves = mesh, params, batching.batch_size, step.halves
         self._chunk = mesh.size * min(batching.microbatch, math.ceil(batching.batch_size / mesh.size))
-        numbers = (
-            np.asarray(value, np.uint32 if name == "seed" else np.float32) for name, value in hyper._asdict().items()
-        )
-        self._hyper = self.put(Hyper(*numbers))
+        self._hyper = self.put(hyper.as_arrays())
 
         def logits_of(given: tuple[PyTree, dict[str, jax.Array]], image: jax.Array) -> jax.Array:
             return self.adaptation.network.output(*given, image).logits
