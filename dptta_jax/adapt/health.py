@@ -47,7 +47,8 @@ def assess(sample: Sample, piled_up_noise: float | None, finite: bool = True, ro
                 f"The predictions have collapsed to {classes:.1f} effective classes, from the source's {before:.1f}, "
                 f"and {share:.0%} are of one class. Lower learning_rate, or use the method auto."
             )
-        elif len(agrees) >= FEWEST and classes < 1.1 * before and held < 0.2:
+        # By Laplace's rule, since a weak source's surest few may be wrong by chance.
+        elif len(agrees) >= FEWEST and classes < 1.1 * before and (agrees[sure].sum() + 1) / (len(sure) + 2) < 0.2:
             reasons.append(
                 f"The model keeps only {held:.0%} of the predictions that the source is surest of. "
                 "Lower learning_rate, or use the method auto."

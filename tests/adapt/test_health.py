@@ -35,3 +35,10 @@ def test_scrambled_predictions_warn_and_mending_a_collapsed_source_does_not():
 def test_mending_a_source_that_is_confidently_wrong_is_sound(classes, source_accuracy):
     labels, by_source, _ = stream(classes, source_accuracy, 256)
     assert assess(Sample(labels, by_source, np.arange(256.0)), 0.01)["status"] == "ok"
+
+
+@pytest.mark.parametrize(("kept", "status"), [(1, "warning"), (2, "ok")])
+def test_a_small_sample_needs_more_evidence_that_the_surest_predictions_are_lost(kept, status):
+    by_source = np.arange(32)
+    predicted = np.where(by_source < kept, by_source, by_source + 100)
+    assert assess(Sample(predicted, by_source, -np.arange(32.0)), 0.01)["status"] == status
