@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import jax.numpy as jnp
 
@@ -26,9 +27,11 @@ def load_model(name: str, dtype: str = "float32", image_size: int | None = None)
     wanted = _at_size(name, stored, image_size)
     shards = find_shards(name)
     prefix = _WRAPPED if all(key.startswith(_WRAPPED) for key in shards.keys()) else ""  # noqa: SIM118
-    params = read_weights(shards, dataclasses.replace(stored, prefix=prefix), wanted.inputs, jnp.dtype(dtype))
+    with ThreadPoolExecutor(1) as pool:  # hashing takes as long as reading
+        digest = pool.submit(shards.sha256)
+        params = read_weights(shards, dataclasses.replace(stored, prefix=prefix), wanted.inputs, jnp.dtype(dtype))
     layout = dataclasses.replace(wanted, spec=wanted.spec.for_this_backend(wanted.inputs, dtype), prefix=prefix)
-    return Model(layout, params, dtype, shards, shards.sha256())
+    return Model(layout, params, dtype, shards, digest.result())
 
 
 def load_layout(name: str, image_size: int | None = None) -> Layout:
