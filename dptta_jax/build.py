@@ -67,7 +67,8 @@ def build(
     network, image = classifier.network(method.objective), classifier.image
     batching = Batching(config.batch_size, config.microbatch or default_microbatch(image.shape, jax.default_backend()))
     if not isinstance(public, Prepared):
-        public = prepare(method.objective, public_view(network, params, image, public, batching.microbatch, mesh))
+        view = public_view(network, params, image, public, batching.microbatch, mesh)
+        public = prepare(method.objective, view, network, params)
     network = classifier.with_backward_tokens(config.backward_tokens).network(method.objective)
     adaptation = joined(network, method.objective, public, params, image)
     return Built(

@@ -27,7 +27,7 @@ class Prepared(NamedTuple):
 
     public: PyTree = None
     starts: tuple[PyTree, ...] = ()  # the first state of each statistic
-    witnesses: np.ndarray | None = None  # the images that the guard judges by
+    witnesses: guard.Witnesses | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Adaptation:
         zeros, teacher = jnp.zeros_like(theta), theta if self.objective.teacher < 1 else None
         released = jax.tree.map(jnp.asarray, self.prepared.starts)
         travelled = jnp.float32(_FIRST_DISTANCE) if self.objective.steering else None
-        watch = guard.first_watch() if self.objective.guard else None
+        watch = guard.first_watch(self.prepared.witnesses) if self.prepared.witnesses else None
         optimizer = self.objective.optimizer.init(zeros)
         return Learner(theta, optimizer, zeros, jnp.int32(0), released, teacher, travelled, watch)
 
@@ -73,18 +73,20 @@ class Adaptation:
 
     def guarded(self, learner: Learner, params: PyTree, batch_size: int) -> Learner:
         """After `advance`. A rollback keeps the statistics, and the noise goes on."""
-        if not self.objective.guard:
+        if (witnesses := self.prepared.witnesses) is None:
             return learner
 
         def checked() -> Learner:
-            sound = guard.is_sound(self.network, params, learner.theta, jnp.asarray(self.prepared.witnesses))
+            watch, sound = guard.checked(
+                learner.watch, witnesses, self.network, params, learner.theta, learner.steps, batch_size
+            )
             back = self.start()._replace(
                 steps=learner.steps, released=learner.released, last_update=learner.last_update
             )
-            return optax.tree.where(sound, learner, back)._replace(watch=guard.after_check(learner.watch, sound))
+            return optax.tree.where(sound, learner, back)._replace(watch=watch)
 
-        due = learner.steps % max(1, guard.IMAGES_BETWEEN_CHECKS // batch_size) == 0
-        return jax.lax.cond(due, checked, lambda: learner)
+        between = guard.steps_between_checks(batch_size)
+        return checked() if between == 1 else jax.lax.cond(learner.steps % between == 0, checked, lambda: learner)
 
     def _descended(self, learner: Learner, rate: jax.Array) -> Learner:
         objective, source, gradient = self.objective, self.network.source, self.stretched(learner.last_update, learner)
@@ -124,7 +126,9 @@ class Current:
 
         released = self.learner.released[0] if self.adaptation.objective.statistic else None
         model, public = functools.partial(self.forward, theta), self.adaptation.prepared.public
-        return Example(image.astype(jnp.float32), output, model, key, public, released, teacher)
+        witnesses = self.adaptation.prepared.witnesses
+        blank = self.learner.watch.logits.mean(0) if witnesses and witnesses.images.dtype == np.uint8 else None
+        return Example(image.astype(jnp.float32), output, model, key, public, released, teacher, blank)
 
     def steered(self, gradient: jax.Array, logits: jax.Array) -> jax.Array:
         if (steering := self.adaptation.objective.steering) is None:

@@ -1,8 +1,9 @@
-"""The guard: it goes back to the source model when θ no longer tells public images apart as the source does.
+"""The guard: it goes back to the source model when θ no longer tells a few images apart as the source does.
 
-It reads θ and public or made-up images alone, so it costs no privacy.
+It reads θ and made-up or public images alone, so it costs no privacy. They take turns, so that no step is slow.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -12,22 +13,38 @@ from dptta_jax.adapt.network import Network
 from dptta_jax.trees import PyTree
 
 WITNESSES = 8
-IMAGES_BETWEEN_CHECKS = 256
 LEAST_LIKENESS = 0.25
-_SLOWER, _FASTER = 0.5, 1.02  # the pace after a check that fails, and after one that passes
+_IMAGES_A_LOOK = 16  # of the stream, for each forward pass of a witness
+_SLOWER = 0.5  # the pace after a check that fails
+_FASTER = 1.02 ** (1 / 256)  # and after each image of one that passes
+
+
+class Witnesses(NamedTuple):
+    images: PyTree
+    logits: PyTree  # the source model's
 
 
 class Watch(NamedTuple):
     pace: jax.Array  # a factor on η, of 1 at most
     rollbacks: jax.Array
+    logits: jax.Array  # of each witness, when it was last asked about
 
 
-def first_watch() -> Watch:
-    return Watch(jnp.float32(1), jnp.int32(0))
+def first_watch(witnesses: Witnesses) -> Watch:
+    return Watch(jnp.float32(1), jnp.int32(0), jnp.asarray(witnesses.logits))
 
 
 def rollbacks_of(watch: Watch | None) -> int:
     return 0 if watch is None else int(watch.rollbacks)
+
+
+def steps_between_checks(batch_size: int) -> int:
+    return max(1, _IMAGES_A_LOOK // batch_size)
+
+
+def logits_at(network: Network, params: PyTree, theta: PyTree, images: PyTree) -> jax.Array:
+    """What the statistics fold in is left out: it suits the stream, and is meant to distort any other image."""
+    return jax.lax.map(lambda image: network.output(params, network.tensors(theta), image).logits, images)
 
 
 def likeness(source: jax.Array, adapted: jax.Array) -> jax.Array:
@@ -40,14 +57,14 @@ def likeness(source: jax.Array, adapted: jax.Array) -> jax.Array:
     return jnp.where(before > 0, now / before, 1)
 
 
-def is_sound(network: Network, params: PyTree, theta: jax.Array, witnesses: jax.Array) -> jax.Array:
-    """What the statistics fold in is left out: it suits the stream, and is meant to distort any other image."""
-
-    def logits(theta: jax.Array) -> jax.Array:
-        return jax.lax.map(lambda image: network.output(params, network.tensors(theta), image).logits, witnesses)
-
-    return likeness(*jax.lax.map(logits, jnp.stack([network.source, theta]))) >= LEAST_LIKENESS
-
-
-def after_check(watch: Watch, sound: jax.Array) -> Watch:
-    return Watch(jnp.minimum(watch.pace * jnp.where(sound, _FASTER, _SLOWER), 1), watch.rollbacks + ~sound)
+def checked(
+    watch: Watch, witnesses: Witnesses, network: Network, params: PyTree, theta: jax.Array, steps: jax.Array, size: int
+) -> tuple[Watch, jax.Array]:
+    """The watch after this step's turn of witnesses, and whether θ is sound. `size` is the batch's."""
+    count, between = len(witnesses.images), steps_between_checks(size)
+    looks = min(count, math.ceil(size / _IMAGES_A_LOOK))
+    turn = (steps // between % count * looks + jnp.arange(looks)) % count
+    logits = watch.logits.at[turn].set(logits_at(network, params, theta, jnp.asarray(witnesses.images)[turn]))
+    sound = likeness(witnesses.logits, logits) >= LEAST_LIKENESS
+    pace = jnp.minimum(watch.pace * jnp.where(sound, _FASTER ** (size * between), _SLOWER), 1)
+    return Watch(pace, watch.rollbacks + ~sound, jnp.where(sound, logits, witnesses.logits)), sound

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from dptta_jax.adapt.adaptation import Adaptation, Current, Prepared
 from dptta_jax.adapt.dynamics import dynamics_of
-from dptta_jax.adapt.guard import WITNESSES
+from dptta_jax.adapt.guard import WITNESSES, Witnesses, logits_at
 from dptta_jax.adapt.made_up import dead_leaves
 from dptta_jax.adapt.mesh import BY_IMAGE, REPLICATED
 from dptta_jax.adapt.microbatch import map_in_slices
@@ -78,9 +78,9 @@ def public_view(
     return Public(batch_means, network.tensors(network.source), network.anatomy_of(params, {}), batches is None, first)
 
 
-def prepare(objective: Objective, public: Public) -> Prepared:
+def prepare(objective: Objective, public: Public, network: Network, params: PyTree) -> Prepared:
     starts = tuple(statistic.init(public) if statistic.init else None for statistic in objective.statistics)
-    witnesses = public.first(WITNESSES) if objective.guard else None
+    witnesses = _witnesses(public, network, params) if objective.guard else None
     return jax.device_get(Prepared(objective.prepare(public) if objective.prepare else None, starts, witnesses))
 
 
@@ -101,6 +101,14 @@ def joined(
     zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, np.float32), jax.eval_shape(measure, params, image))
     starts = tuple(zero if start is None else start for zero, start in zip(zeros, prepared.starts, strict=True))
     return Adaptation(network, objective, dynamics, prepared._replace(starts=starts), tuple(zeros))
+
+
+def _witnesses(public: Public, network: Network, params: PyTree) -> Witnesses:
+    """They are public images only where the range of the pixels is not known, so that none can be made up."""
+    images = public.first(WITNESSES)
+    if images.dtype == np.uint8:
+        images = made_up_images(jax.ShapeDtypeStruct(images.shape[1:], np.uint8))[:WITNESSES]
+    return Witnesses(images, jax.jit(functools.partial(logits_at, network))(params, network.source, images))
 
 
 def _compile_sum(network: Network, function: OfOneImage, microbatch: int, mesh: Mesh) -> Callable[..., PyTree]:

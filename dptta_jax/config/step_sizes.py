@@ -29,7 +29,7 @@ class Limits(NamedTuple):
     batch: int  # a smaller B is no faster
 
 
-_USUAL, _STEERED = Limits(2.5, 25.0, 100.0, 64), Limits(1.1, 12.0, 5.6, 16)
+_USUAL, _STEERED = Limits(2.5, 25.0, 100.0, 64), Limits(1.1, 12.0, 3.2, 16)
 
 
 class StepSizes(NamedTuple):

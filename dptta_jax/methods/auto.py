@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 from dptta_jax.methods.entropies import LEAST_SENSITIVITY, entropy, margin
-from dptta_jax.methods.given import FEW, Public
+from dptta_jax.methods.given import FEW, Example, Public
 from dptta_jax.methods.records import Method, Objective, Steering, early_norms
 from dptta_jax.output import Output
 
@@ -22,6 +22,9 @@ Tensors = dict[str, jax.Array]
 FIELDS: dict[str, Any] = {"batch_size": 16, "noise": "correlated"}  # of the config: the rest of the recipe
 _PULL = 0.001
 _SURE = 0.5  # a prediction less confident than this counts in proportion
+_MANY_CLASSES = 100  # with fewer, the spread of the logits is itself a measure of confidence, and a blank favours some
+_SPREAD = 1.5  # the standard deviation that the logits are scaled to
+_AVERSION = 0.12  # the weight of the blank, for a prediction with no confidence
 _TO_LAYERS, _TO_VALUES = 150.0, 1000.0  # the distances travelled at which the finer tiers take half
 
 
@@ -38,8 +41,8 @@ class Calibration(NamedTuple):
 
 def auto(num_classes: int) -> Method:
     objective = Objective(
-        entropy,
-        early_norms,
+        adapts=early_norms,
+        example_loss=_loss,
         optimizer=optax.identity(),
         prepare=_calibrate,
         pull=_PULL,
@@ -48,6 +51,33 @@ def auto(num_classes: int) -> Method:
         guard=True,
     )
     return Method(objective)
+
+
+def _loss(example: Example) -> jax.Array:
+    logits = example.output.logits
+    if len(logits) < _MANY_CLASSES:
+        return entropy(logits)
+    # Its value is the entropy, for the diagnostics. Its gradient is the slope.
+    held = jax.lax.stop_gradient(logits)
+    return entropy(held) + slope(held, example.blank) @ (logits - held)
+
+
+def slope(logits: jax.Array, blank: jax.Array | None) -> jax.Array:
+    """Uphill in the logits: toward more entropy at a fixed spread, and toward the answer for an image of nothing."""
+    sure, unsure = _weights(logits)
+    vaguer = sure * _unit(jax.grad(lambda z: entropy(_SPREAD * jax.nn.standardize(z)))(logits))
+    if blank is None:
+        return vaguer
+    return vaguer + unsure * _unit(jax.grad(lambda z: jax.nn.standardize(z) @ jax.nn.standardize(blank))(logits))
+
+
+def _weights(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    confidence = jax.nn.softmax(logits).max()
+    return jnp.minimum(confidence / _SURE, 1), _AVERSION * (1 - confidence) * (len(logits) >= _MANY_CLASSES)
+
+
+def _unit(vector: jax.Array) -> jax.Array:
+    return vector / (jnp.linalg.norm(vector) + 1e-20)
 
 
 def _calibrate(public: Public) -> Calibration:
@@ -82,4 +112,4 @@ def _stretch(tensors: Tensors, calibration: Calibration, travelled: jax.Array) -
 
 
 def _length(logits: jax.Array) -> jax.Array:
-    return jnp.minimum(jax.nn.softmax(logits).max() / _SURE, 1)
+    return jnp.minimum(jnp.hypot(*_weights(logits)), 1)

@@ -25,6 +25,8 @@ class Example(NamedTuple):
         public: what the objective's `prepare` returned.
         released: the state of the objective's `statistic`, from earlier steps alone.
         teacher: `teacher(image)` answers at the moving average of θ, with no gradient.
+        blank: the mean logits of made-up images, which show nothing, over the last few steps. It is None unless the
+            objective has a guard and the images are uint8.
     """
 
     image: jax.Array
@@ -34,6 +36,7 @@ class Example(NamedTuple):
     public: PyTree
     released: PyTree
     teacher: Callable[[jax.Array], Output]
+    blank: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -92,7 +92,7 @@ class Objective:
         tensors: which tensors adapt, written as the config's `adapts`, which overrides it.
         needs_public_data: whether `prepare` must have real images. If not, it gets made-up ones when none are named.
         steering: reshapes each gradient, and the update.
-        guard: whether to go back to the source model, and slow down, when θ has gone bad on public or made-up images.
+        guard: whether to go back to the source model, and slow down, when θ has gone bad on made-up images.
     """
 
     loss: Callable[..., jax.Array] | None = None

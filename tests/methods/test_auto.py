@@ -7,15 +7,20 @@ from safetensors.numpy import load_file
 
 from dptta_jax import Adapter, UserError
 from dptta_jax.adapt import guard
+from dptta_jax.adapt.adaptation import Current
 from dptta_jax.config.recipe import Survey, make_recipe
 from dptta_jax.config.schema import Config
-from dptta_jax.methods.auto import Calibration, Tiers, auto, shares
+from dptta_jax.methods.auto import Calibration, Tiers, auto, shares, slope
 from dptta_jax.methods.records import Method
 from tests import helpers
 from tests.helpers import TOY, TOY_NAMES, TOY_PARAMS, Driver, random_images, toy_method, toy_predict
 
 RNG = np.random.default_rng(0)
 SCALES = {"a.weight": np.float32(RNG.uniform(0.1, 1, 5)), "b.weight": np.float32(RNG.uniform(1, 2, 3))}
+
+
+def guarded_tent():
+    return Method(dataclasses.replace(toy_method("tent").objective, guard=True))
 
 
 @jax.jit
@@ -37,6 +42,32 @@ def test_it_learns_one_factor_first_and_every_value_last():
     assert sum(shares(400.0)) == pytest.approx(1) and np.argmax(shares(400.0)) == 1
 
 
+def test_its_slope_ignores_the_logits_spread_and_leads_an_unsure_answer_away_from_the_blank():
+    logits, blank = np.float32(RNG.standard_normal((2, 1000)))
+    unsure, sure = logits / 4, logits + np.float32(np.arange(1000) == 7) * 15
+    for one in (unsure, sure):
+        found = np.asarray(slope(one, blank))
+        assert abs(found.sum()) < 1e-3 and abs(found @ one) < 1e-3 * np.linalg.norm(one)
+    assert slope(unsure, blank) @ blank / np.linalg.norm(blank) == pytest.approx(0.12, abs=0.005)
+    assert np.linalg.norm(slope(unsure, None)) < 0.01
+    np.testing.assert_allclose(slope(sure, blank), slope(sure, None), atol=1e-3)
+    assert slope(sure, blank)[7] < -0.5
+
+
+@pytest.mark.parametrize(("batch", "steps"), [(8, 16), (16, 8), (48, 3)])
+def test_the_witnesses_take_turns_and_a_method_reads_their_mean_as_the_blank(batch, steps):
+    run, theta = Driver(guarded_tent(), "dp", batch=batch, microbatch=batch, devices=1), TOY.source + 0.1
+    run.start(rate=0.0)
+    source = run.learner.watch.logits
+    run.state = run.state._replace(learner=run.state.learner._replace(theta=run.runner.put(theta[None])))
+    for _ in range(steps):
+        before = run.learner.watch.logits
+        run.step(random_images(batch))
+    example = Current(run.adaptation, run.params, run.learner).example(theta, random_images(1)[0], None, None)
+    np.testing.assert_array_equal(example.blank, run.learner.watch.logits.mean(0))
+    assert (before == source).all(1).any() and not (run.learner.watch.logits == source).all(1).any()
+
+
 def test_likeness_falls_for_a_collapse_and_for_noise_but_not_for_confidence():
     source, noise = RNG.standard_normal((2, 8, 100))
     assert guard.likeness(source, 5 * source + 3) == pytest.approx(1, rel=1e-4)
@@ -47,22 +78,19 @@ def test_likeness_falls_for_a_collapse_and_for_noise_but_not_for_confidence():
 
 @pytest.mark.parametrize("mode", ["dp", "clip"])
 def test_rule_9_the_guard_rolls_back_on_theta_alone_whatever_the_stream_shows(mode):
-    guarded = Method(dataclasses.replace(toy_method("tent").objective, guard=True))
-    run = Driver(guarded, mode, batch=128, microbatch=128, devices=1)
+    run = Driver(guarded_tent(), mode, batch=128, microbatch=128, devices=1)
 
     def checked(theta, images):
         run.start(rate=0.0)
         run.state = run.state._replace(learner=run.state.learner._replace(theta=run.runner.put(theta[None])))
-        run.step(images)
-        np.testing.assert_array_equal(run.learner.theta, theta)  # the check is not yet due
         run.step(images)
         return run.learner
 
     sound, collapsed = TOY.source + 0.1, TOY.source + np.float32([0] * 6 + [50] * 6)
     for images in (random_images(128), random_images(1).repeat(128, 0)):  # the second looks like a collapse
         kept, back = checked(sound, images), checked(collapsed, images)
-        assert (kept.theta == sound).all() and tuple(kept.watch) == (1, 0)
-        assert (back.theta == TOY.source).all() and tuple(back.watch) == (0.5, 1) and back.steps == 2
+        assert (kept.theta == sound).all() and kept.watch[:2] == (1, 0)
+        assert (back.theta == TOY.source).all() and back.watch[:2] == (0.5, 1) and back.steps == 1
         assert not back.optimizer.trace.any()
 
 
