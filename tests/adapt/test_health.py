@@ -42,3 +42,10 @@ def test_a_small_sample_needs_more_evidence_that_the_surest_predictions_are_lost
     by_source = np.arange(32)
     predicted = np.where(by_source < kept, by_source, by_source + 100)
     assert assess(Sample(predicted, by_source, -np.arange(32.0)), 0.01)["status"] == status
+
+
+@pytest.mark.parametrize(("noise", "status"), [(0.01, "ok"), (70, "warning")])
+def test_great_noise_warns_even_if_the_surest_predictions_hold(noise, status):
+    by_source = np.arange(48)
+    predicted = np.where(by_source < 16, by_source, by_source + 100)
+    assert assess(Sample(predicted, by_source, -np.arange(48.0)), noise)["status"] == status
