@@ -5,6 +5,7 @@ FAULTS maps a call, such as `describe 2` for the second or `describe` for all, t
 
 import json
 import os
+import signal
 import sys
 
 
@@ -14,6 +15,7 @@ def keep(states):
 
 
 def main():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # or its own traceback would be taken for the launcher's
     name, words = os.path.basename(sys.argv[0]), sys.argv[1:]
     verb = name if name != "gcloud" else words[3 if words[0] == "compute" else 1]
     verb = "job" if "dptta_jax.sweep" in " ".join(words) else verb
