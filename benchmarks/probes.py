@@ -64,11 +64,14 @@ def call_times(fields: dict[str, Any], size: int, batches: int) -> dict[str, lis
     from worker import Case
 
     import dptta_jax
+    from dptta_jax.serving.desk import EARLY_IMAGES
 
     case, times = Case(**fields), {}
     steps = {"learning_rate": 1e-4, "clip_norm": 1.0, "batch_size": case.batch_size}
     adapter = dptta_jax.Adapter(case.folder, case.method, dtype=case.dtype, image_size=size, **steps)
     images = workload.images(case.batch_size, size)
+    for _ in range(0, EARLY_IMAGES, case.batch_size):  # `health` samples these more densely, which would slow one side
+        adapter(images)
     for name, calls in (("single", list(images[:, None])), ("whole", [images])):
         for count in (1, batches):  # the first batch compiles
             ends = [time.perf_counter()]

@@ -18,7 +18,7 @@ from dptta_jax.serving.ledger import Ledger
 from dptta_jax.serving.online import Online, Position
 
 _SAMPLED = 48  # of the latest images, for `health`
-_EARLY_IMAGES, _EARLY_ONE_IN = 256, 4  # so that a short stream has a sample too
+EARLY_IMAGES, _EARLY_ONE_IN = 256, 4  # so that a short stream has a sample too
 _PLACE = 2  # of the sampled image in each group: the calls at a batch's end and start already wait for the step
 
 
@@ -112,7 +112,7 @@ class Desk:
 
     def _sampled(self, books: Books, images: np.ndarray, logits: np.ndarray) -> list[tuple[int, int, float]]:
         numbers = books.images + 1 + np.arange(len(images))
-        one_in = np.where(numbers <= _EARLY_IMAGES, _EARLY_ONE_IN, health.ONE_IN)
+        one_in = np.where(numbers <= EARLY_IMAGES, _EARLY_ONE_IN, health.ONE_IN)
         chosen = np.flatnonzero(numbers % one_in == _PLACE)[-_SAMPLED:]
         if not len(chosen):
             return []
