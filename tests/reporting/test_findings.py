@@ -11,10 +11,10 @@ def config_of(name):
     return runpy.run_path(ROOT / f"configs/findings/{name}.py")["get_config"]().to_dict()
 
 
-@pytest.mark.parametrize("name", ["trade_off", "clipping", "batch_clipping", "filtering", "gradients", "time"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "configs/findings").glob("*.py")))
 def test_a_findings_command_needs_no_further_flags(name):
     assert f"--config=findings/{name} --report\n" in (ROOT / "BENCHMARKS.md").read_text()
-    assert config_of(name)["data"]["limit"] == (1280 if name == "time" else 1024)
+    assert config_of(name)["data"]["limit"] == {"time": 1280, "stability": None}.get(name, 1024)
 
 
 def test_clipping_repeats_arms_of_the_trade_off():
