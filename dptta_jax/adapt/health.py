@@ -53,7 +53,7 @@ def assess(sample: Sample, piled_up_noise: float | None, finite: bool = True, ro
                 f"The model keeps only {held:.0%} of the predictions that the source is surest of. "
                 "Lower learning_rate, or use the method auto."
             )
-        elif (piled_up_noise or 0) > 1 and agrees.mean() < 0.7:  # more than a norm's scale itself
+        elif (piled_up_noise or 0) > 1 and min(held, agrees.mean()) < 0.7:  # more than a norm's scale itself
             reasons.append(
                 f"Noise of {piled_up_noise:.2g} has piled up in each value. Lower learning_rate, or set pull."
             )

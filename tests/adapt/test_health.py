@@ -45,7 +45,8 @@ def test_a_small_sample_needs_more_evidence_that_the_surest_predictions_are_lost
 
 
 @pytest.mark.parametrize(("noise", "status"), [(0.01, "ok"), (70, "warning")])
-def test_great_noise_warns_even_if_the_surest_predictions_hold(noise, status):
+@pytest.mark.parametrize("kept", [range(16), range(8, 48)], ids=["the surest alone", "all but half of the surest"])
+def test_great_noise_warns_if_the_surest_predictions_or_the_rest_are_lost(kept, noise, status):
     by_source = np.arange(48)
-    predicted = np.where(by_source < 16, by_source, by_source + 100)
+    predicted = np.where(np.isin(by_source, kept), by_source, by_source + 100)
     assert assess(Sample(predicted, by_source, -np.arange(48.0)), noise)["status"] == status
