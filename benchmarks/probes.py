@@ -103,10 +103,10 @@ def kernel_times(fields: dict[str, Any]) -> dict[str, tuple[float, float]]:
 
 
 def decoding_rate(model: str, images: str, workers: int) -> float:
-    from dptta_jax.data.classes import ClassIndex
+    from dptta_jax.data.labels.classes import ClassIndex
     from dptta_jax.data.loader import load_batches
     from dptta_jax.data.order import arrange
-    from dptta_jax.data.sources import choose_visits, open_catalog
+    from dptta_jax.data.visits import choose_visits, open_catalog
     from dptta_jax.models.loading import load_layout
 
     stream = arrange(choose_visits(open_catalog(images, ClassIndex(1000, None)), "all", 5), 64)

@@ -19,11 +19,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from dptta_jax.data import jpeg
-from dptta_jax.data.classes import ClassIndex
+from dptta_jax.data.images import jpeg
+from dptta_jax.data.labels.classes import ClassIndex
 from dptta_jax.data.loader import core_count, load_batches
 from dptta_jax.data.order import Stream, arrange
-from dptta_jax.data.sources import choose_visits, open_catalog
+from dptta_jax.data.visits import choose_visits, open_catalog
 from dptta_jax.inputs import InputSpec
 
 PAPER = InputSpec(224, 224, (0.5,) * 3, (0.5,) * 3, "bicubic", crop_fraction=0.9)

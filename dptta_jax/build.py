@@ -21,7 +21,7 @@ from dptta_jax.config.recipe import Survey
 from dptta_jax.config.schema import Config, DataConfig, MethodConfig
 from dptta_jax.data.loader import load_batches
 from dptta_jax.data.order import Stream, arrange
-from dptta_jax.data.sources import choose_visits, open_catalog
+from dptta_jax.data.visits import choose_visits, open_catalog
 from dptta_jax.errors import UserError
 from dptta_jax.methods.equaliser import suits
 from dptta_jax.methods.records import Method

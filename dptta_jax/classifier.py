@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dptta_jax.adapt.network import Network, Predict
-from dptta_jax.data.classes import ClassIndex
+from dptta_jax.data.labels.classes import ClassIndex
 from dptta_jax.errors import UserError, listed
 from dptta_jax.methods.given import Anatomy
 from dptta_jax.methods.records import Objective

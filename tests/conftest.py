@@ -26,7 +26,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
         "JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or "cpu",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         "JAX_NUM_CPU_DEVICES": "8",
-        "JAX_COMPILATION_CACHE_DIR": _cache.name,
+        "JAX_COMPILATION_CACHE_DIR": os.environ.get("JAX_COMPILATION_CACHE_DIR") or _cache.name,
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "XLA_FLAGS": _QUICK_COMPILATION,
         "HF_HUB_OFFLINE": "1",

@@ -19,7 +19,7 @@ import numpy as np
 import optax
 from safetensors.numpy import save_file
 
-from dptta_jax.data.demo import CLASSES
+from dptta_jax.data.sources.demo import CLASSES
 from dptta_jax.models.architectures.vit import ViTSpec
 from dptta_jax.trees import PyTree, named_leaves
 
@@ -39,7 +39,7 @@ def read_split(folder: Path, prefix: str) -> tuple[np.ndarray, np.ndarray]:
 def write_split(name: str, images: np.ndarray, labels: np.ndarray) -> None:
     packed = io.BytesIO()
     np.savez(packed, images=images, labels=labels)
-    (PACKAGE / "data/demo_files" / f"{name}.npz.xz").write_bytes(lzma.compress(packed.getvalue()))
+    (PACKAGE / "data/sources/demo_files" / f"{name}.npz.xz").write_bytes(lzma.compress(packed.getvalue()))
 
 
 def predict(params: PyTree, images: jax.Array) -> jax.Array:

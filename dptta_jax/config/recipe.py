@@ -20,8 +20,8 @@ from dptta_jax.config.presets import Choice, choose_preset, has_presets
 from dptta_jax.config.schema import LIMITS, Config
 from dptta_jax.config.step_sizes import STEERED, step_sizes
 from dptta_jax.data import identity
-from dptta_jax.data.demo import is_demo
 from dptta_jax.data.order import Stream
+from dptta_jax.data.sources.demo import is_demo
 from dptta_jax.errors import UserError
 from dptta_jax.methods.records import Method, Objective
 from dptta_jax.privacy import keys

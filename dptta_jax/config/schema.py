@@ -19,8 +19,8 @@ from dptta_jax.config.options import (
     option,
     whole,
 )
+from dptta_jax.data.images.preprocess import PREPROCESSING
 from dptta_jax.data.order import ORDERS
-from dptta_jax.data.preprocess import PREPROCESSING
 from dptta_jax.methods.augmentations import AUGMENTATIONS
 from dptta_jax.methods.registry import METHODS
 from dptta_jax.privacy.accounting import SMALLEST_DELTA

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from PIL import Image
 
-from dptta_jax.data.classes import NO_LABEL as NO_LABEL
-from dptta_jax.data.classes import ClassIndex
+from dptta_jax.data.labels.classes import ClassIndex
 
 CORRUPTIONS = (
     "gaussian_noise", "shot_noise", "impulse_noise", "defocus_blur", "glass_blur", "motion_blur", "zoom_blur", "snow",

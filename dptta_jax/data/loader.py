@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from dptta_jax.data.catalog import Domain
+from dptta_jax.data.images.preprocess import preprocess
 from dptta_jax.data.order import PADDING, Stream
-from dptta_jax.data.preprocess import preprocess
 from dptta_jax.errors import BadImage
 from dptta_jax.inputs import InputSpec
 

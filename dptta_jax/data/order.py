@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dptta_jax.data.catalog import NO_LABEL
-from dptta_jax.data.sources import Visit
+from dptta_jax.data.labels.classes import NO_LABEL
+from dptta_jax.data.visits import Visit
 from dptta_jax.errors import UserError
 
 ORDERS = ("sequential", "mixed", "gradual", "class_sorted", "imbalanced")

@@ -13,11 +13,12 @@ from dptta_jax.config.options import Role
 from dptta_jax.config.recipe import Survey, make_recipe
 from dptta_jax.config.schema import Config, DataConfig
 from dptta_jax.data import identity
-from dptta_jax.data.catalog import NO_LABEL, Catalog
+from dptta_jax.data.catalog import Catalog
 from dptta_jax.data.copies import copies_warning
-from dptta_jax.data.demo import is_demo
+from dptta_jax.data.labels.classes import NO_LABEL
 from dptta_jax.data.order import Stream, arrange
-from dptta_jax.data.sources import Visit, check_exists, choose_visits, open_catalog, with_clean_domain
+from dptta_jax.data.sources.demo import is_demo
+from dptta_jax.data.visits import Visit, check_exists, choose_visits, open_catalog, with_clean_domain
 from dptta_jax.errors import UserError, listed
 from dptta_jax.models.hub import DEMO_MODEL, PAPER_MODEL
 from dptta_jax.models.loading import load_model

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dptta_jax.data.catalog import NO_LABEL
+from dptta_jax.data.labels.classes import NO_LABEL
 from dptta_jax.data.loader import read_image
 from dptta_jax.data.order import PADDING
 from dptta_jax.running import outputs

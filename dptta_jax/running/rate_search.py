@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from dptta_jax.config.schema import Config, DataConfig
-from dptta_jax.data.catalog import NO_LABEL
-from dptta_jax.data.demo import is_demo
-from dptta_jax.data.folders import corruption_folders
-from dptta_jax.data.sources import check_exists
+from dptta_jax.data.labels.classes import NO_LABEL
+from dptta_jax.data.sources.demo import is_demo
+from dptta_jax.data.sources.folders import corruption_folders
+from dptta_jax.data.visits import check_exists
 from dptta_jax.errors import UserError
 from dptta_jax.privacy.statement import TUNED_ON_THE_STREAM
 from dptta_jax.running import hosts

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dptta_jax.config.preset_table import Preset, presets_csv
 from dptta_jax.config.schema import LIMITS
-from dptta_jax.data.demo import is_demo
+from dptta_jax.data.sources.demo import is_demo
 from dptta_jax.privacy.accounting import epsilon_for
 from dptta_jax.storage.results import Results
 from dptta_jax.storage.workdir import Workdir

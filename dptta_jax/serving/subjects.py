@@ -13,8 +13,8 @@ from PIL import Image
 from dptta_jax.adapt.network import Predict
 from dptta_jax.classifier import Classifier, class_index
 from dptta_jax.config.schema import Config
-from dptta_jax.data.classes import SORTED
-from dptta_jax.data.preprocess import preprocess
+from dptta_jax.data.images.preprocess import preprocess
+from dptta_jax.data.labels.classes import SORTED
 from dptta_jax.errors import UserError, first_line
 from dptta_jax.models.loading import load_model
 from dptta_jax.models.model import Model

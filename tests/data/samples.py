@@ -5,9 +5,9 @@ import io
 import numpy as np
 from PIL import Image
 
-from dptta_jax.data.classes import ClassIndex
+from dptta_jax.data.labels.classes import ClassIndex
 from dptta_jax.data.order import arrange
-from dptta_jax.data.sources import choose_visits, open_catalog
+from dptta_jax.data.visits import choose_visits, open_catalog
 from dptta_jax.inputs import InputSpec
 
 INPUTS = InputSpec(16, 16, (0.5,) * 3, (0.5,) * 3)

@@ -9,8 +9,8 @@ import pydicom
 import pytest
 from PIL import Image
 
+from dptta_jax.data.images.preprocess import preprocess
 from dptta_jax.data.loader import read_image
-from dptta_jax.data.preprocess import preprocess
 from tests.data.samples import INPUTS, encoded, opened
 
 GREY = np.arange(256, dtype=np.uint8).reshape(16, 16)

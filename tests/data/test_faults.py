@@ -11,7 +11,8 @@ import pytest
 from PIL import Image
 
 from dptta_jax import UserError
-from dptta_jax.data import decode, identity, loader
+from dptta_jax.data import identity, loader
+from dptta_jax.data.images import decode
 from dptta_jax.data.loader import load_batches, read_image
 from dptta_jax.errors import SourceLost
 from tests.data.samples import INPUTS, domain_of, encoded, opened, write_images
@@ -48,7 +49,7 @@ def test_an_error_of_the_disk_is_no_bad_picture(tmp_path, monkeypatch, code, in_
 
     stream, data = opened(write_images(tmp_path, "a.png"))[1], (tmp_path / "a.png").read_bytes()
     monkeypatch.setattr(decode, "_READ_WHOLE", 0 if in_place else 1000)
-    for module in ("disk", "decode"):
+    for module in ("sources.disk", "images.decode"):
         monkeypatch.setattr(f"dptta_jax.data.{module}.open", lambda *_, **__: Failing(data), raising=False)
     for use in (real_slots, identity.fingerprint):
         with pytest.raises(SourceLost, match=os.strerror(code)):
@@ -125,6 +126,6 @@ def test_other_faults_do_not_pass_for_a_bad_picture(tmp_path, monkeypatch):
 def test_a_missing_extra_is_named_before_the_run(tmp_path, monkeypatch, name, extra):
     (tmp_path / name).write_bytes(bytes(128) + b"DICM")
     monkeypatch.setattr(decode, "_MODULES", dict.fromkeys(("heic", "dicom"), "not_installed"))
-    monkeypatch.setattr("dptta_jax.data.listing.missing_extra", decode.missing_extra.__wrapped__)
+    monkeypatch.setattr("dptta_jax.data.sources.listing.missing_extra", decode.missing_extra.__wrapped__)
     with pytest.raises(UserError, match=rf"pip install '.\[{extra}\]'"):
         opened(tmp_path)

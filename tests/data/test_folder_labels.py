@@ -3,8 +3,8 @@
 import pytest
 
 from dptta_jax import UserError
-from dptta_jax.data.classes import ClassIndex
-from dptta_jax.data.imagenet import wordnet_ids
+from dptta_jax.data.labels.classes import ClassIndex
+from dptta_jax.data.labels.imagenet import wordnet_ids
 from tests.data.samples import labels_of, opened, write_images
 
 ANIMALS = ["cat", "dog", "fox", "hen", "owl"]

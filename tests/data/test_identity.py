@@ -8,10 +8,10 @@ import pytest
 
 from dptta_jax import UserError
 from dptta_jax.data import identity
-from dptta_jax.data.classes import ClassIndex
 from dptta_jax.data.copies import copies_warning
+from dptta_jax.data.labels.classes import ClassIndex
 from dptta_jax.data.order import arrange
-from dptta_jax.data.sources import choose_visits, open_catalog, with_clean_domain
+from dptta_jax.data.visits import choose_visits, open_catalog, with_clean_domain
 from tests.data.samples import opened, write_images
 
 LINKS = pytest.mark.parametrize("link", [os.symlink, os.link])

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dptta_jax.data import jpeg, resample
-from dptta_jax.data.classes import ClassIndex
+from dptta_jax.data.images import jpeg, resample
+from dptta_jax.data.images.preprocess import preprocess
+from dptta_jax.data.labels.classes import ClassIndex
 from dptta_jax.data.loader import load_batches, read_image
 from dptta_jax.data.order import arrange
-from dptta_jax.data.preprocess import preprocess
-from dptta_jax.data.sources import choose_visits, open_catalog
+from dptta_jax.data.visits import choose_visits, open_catalog
 from dptta_jax.inputs import InputSpec
 from tests.data.samples import INPUTS, domain_of, encoded
 from tests.helpers import random_images, write_class_folders

@@ -11,7 +11,7 @@ from PIL import Image
 
 from dptta_jax import Adapter, UserError, noise_multiplier_for
 from dptta_jax.data.catalog import CORRUPTIONS, TUNING_CORRUPTIONS
-from dptta_jax.data.imagenet import wordnet_ids
+from dptta_jax.data.labels.imagenet import wordnet_ids
 from tests import helpers
 from tests.data.samples import encoded
 from tests.helpers import plan, rows, run

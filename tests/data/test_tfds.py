@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from dptta_jax import UserError
-from dptta_jax.data.classes import ClassIndex
+from dptta_jax.data.labels.classes import ClassIndex
 from dptta_jax.data.loader import load_batches
 from dptta_jax.errors import SourceLost
 from tests import helpers

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 from safetensors.numpy import save_file
 
-from dptta_jax.data.preprocess import preprocess
+from dptta_jax.data.images.preprocess import preprocess
 from dptta_jax.models.loading import load_layout
 from dptta_jax.models.weights import parameter_shapes
 from dptta_jax.trees import named_leaves

@@ -18,14 +18,14 @@ from dptta_jax.data.catalog import (
     Request,
     default_corruptions,
 )
-from dptta_jax.data.classes import NO_LABEL, SORTED, ClassIndex
-from dptta_jax.data.decode import open_file
-from dptta_jax.data.disk import read_file
-from dptta_jax.data.file_finder import FileFinder
-from dptta_jax.data.folder_labels import labels_from_folders
-from dptta_jax.data.imagenet import subset_ids, subset_named
-from dptta_jax.data.label_file import LabelOptions, labels_from_file
-from dptta_jax.data.listing import Listing, list_images, subfolders
+from dptta_jax.data.images.decode import open_file
+from dptta_jax.data.labels.classes import NO_LABEL, SORTED, ClassIndex
+from dptta_jax.data.labels.file_finder import FileFinder
+from dptta_jax.data.labels.folder_labels import labels_from_folders
+from dptta_jax.data.labels.imagenet import subset_ids, subset_named
+from dptta_jax.data.labels.label_file import LabelOptions, labels_from_file
+from dptta_jax.data.sources.disk import read_file
+from dptta_jax.data.sources.listing import Listing, list_images, subfolders
 from dptta_jax.errors import BadImage, UserError, listed
 
 _ARCHIVES = ("noise", "blur", "weather", "digital", "extra")  # ImageNet-C's five downloads, if unpacked apart

@@ -16,9 +16,9 @@ import numpy as np
 from PIL import Image
 
 from dptta_jax.data.catalog import CLEAN, CORRUPTIONS, TUNING_CORRUPTIONS, Catalog, Domain, one_by_one
-from dptta_jax.data.decode import open_bytes
-from dptta_jax.data.preprocess import preprocess
-from dptta_jax.data.resample import size_of
+from dptta_jax.data.images.decode import open_bytes
+from dptta_jax.data.images.preprocess import preprocess
+from dptta_jax.data.images.resample import size_of
 from dptta_jax.errors import UserError, first_line
 from dptta_jax.inputs import InputSpec
 

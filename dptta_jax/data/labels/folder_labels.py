@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from dptta_jax.data.catalog import Labelling
-from dptta_jax.data.classes import NO_LABEL, ClassIndex, as_number
-from dptta_jax.data.imagenet import validation_wordnet_ids
+from dptta_jax.data.labels.classes import NO_LABEL, ClassIndex, as_number
+from dptta_jax.data.labels.imagenet import validation_wordnet_ids
 from dptta_jax.errors import UserError, listed
 
 Level = dict[str, str]  # for each folder's path, its name at one depth

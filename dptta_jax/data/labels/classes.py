@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dptta_jax.data.imagenet import SUBSETS, subset_ids, wordnet_ids
+from dptta_jax.data.labels.imagenet import SUBSETS, subset_ids, wordnet_ids
 from dptta_jax.errors import UserError, listed
 from dptta_jax.tables import read_text, split_lines
 

@@ -6,7 +6,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
-from dptta_jax.data.depth import Depth
+from dptta_jax.data.images.depth import Depth
 from dptta_jax.errors import BadImage
 
 

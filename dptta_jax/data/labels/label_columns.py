@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from dptta_jax.data.classes import ClassIndex, as_number
-from dptta_jax.data.decode import is_file_name
+from dptta_jax.data.images.decode import is_file_name
+from dptta_jax.data.labels.classes import ClassIndex, as_number
 from dptta_jax.errors import UserError, listed
 from dptta_jax.tables import Row
 

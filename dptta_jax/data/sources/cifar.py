@@ -14,8 +14,8 @@ from dptta_jax.data.catalog import (
     default_corruptions,
     one_by_one,
 )
-from dptta_jax.data.classes import ClassIndex
-from dptta_jax.data.disk import origins_within, read_span
+from dptta_jax.data.labels.classes import ClassIndex
+from dptta_jax.data.sources.disk import origins_within, read_span
 from dptta_jax.errors import UserError, first_line
 
 _CIFAR_10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")

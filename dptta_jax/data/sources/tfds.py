@@ -17,11 +17,11 @@ from dptta_jax.data.catalog import (
     default_corruptions,
     one_by_one,
 )
-from dptta_jax.data.classes import ClassIndex
-from dptta_jax.data.decode import open_bytes
-from dptta_jax.data.disk import lost, origins_within
-from dptta_jax.data.imagenet import subset_named
-from dptta_jax.data.tfds_shards import ArrayRecords, TFRecords
+from dptta_jax.data.images.decode import open_bytes
+from dptta_jax.data.labels.classes import ClassIndex
+from dptta_jax.data.labels.imagenet import subset_named
+from dptta_jax.data.sources.disk import lost, origins_within
+from dptta_jax.data.sources.tfds_shards import ArrayRecords, TFRecords
 from dptta_jax.errors import UserError, first_line, listed
 
 # These have a config for each corruption and severity, under names that are mostly ImageNet-C's.

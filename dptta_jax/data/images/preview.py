@@ -6,8 +6,8 @@ import numpy as np
 from PIL import Image
 
 from dptta_jax.data.catalog import Domain
-from dptta_jax.data.decode import as_displayed
-from dptta_jax.data.depth import declared
+from dptta_jax.data.images.decode import as_displayed
+from dptta_jax.data.images.depth import declared
 from dptta_jax.errors import BadImage
 
 _SAMPLE = 16

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from dptta_jax.data.catalog import CLEAN, NO_LABEL, Catalog, Domain, Labelling, one_by_one
-from dptta_jax.data.classes import ClassIndex
-from dptta_jax.data.demo_corruptions import DEMO_CORRUPTIONS
-from dptta_jax.data.disk import origins_within
+from dptta_jax.data.catalog import CLEAN, Catalog, Domain, Labelling, one_by_one
+from dptta_jax.data.labels.classes import NO_LABEL, ClassIndex
+from dptta_jax.data.sources.demo_corruptions import DEMO_CORRUPTIONS
+from dptta_jax.data.sources.disk import origins_within
 from dptta_jax.errors import UserError
 
 CLASSES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dptta_jax.data.disk import lost, read_span, reading
+from dptta_jax.data.sources.disk import lost, read_span, reading
 from dptta_jax.errors import UserError
 
 

@@ -3,7 +3,7 @@
 import numba
 import numpy as np
 
-from dptta_jax.data.resample import BITS
+from dptta_jax.data.images.resample import BITS
 
 
 @numba.njit(nogil=True, cache=True)

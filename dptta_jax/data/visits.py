@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dptta_jax.data.catalog import CLEAN, NO_LABEL, TUNING_CORRUPTIONS, Catalog, Domain, Request
-from dptta_jax.data.cifar import cifar_catalog, corruption_arrays
-from dptta_jax.data.classes import SORTED, ClassIndex
-from dptta_jax.data.demo import demo_catalog, is_demo
-from dptta_jax.data.folders import corruption_folders, folder_catalog, tree_catalog
-from dptta_jax.data.generated import generated_catalog
-from dptta_jax.data.label_file import LabelOptions
-from dptta_jax.data.preview import pixel_notes
-from dptta_jax.data.tfds import tfds_catalog
+from dptta_jax.data.catalog import CLEAN, TUNING_CORRUPTIONS, Catalog, Domain, Request
+from dptta_jax.data.images.preview import pixel_notes
+from dptta_jax.data.labels.classes import NO_LABEL, SORTED, ClassIndex
+from dptta_jax.data.labels.label_file import LabelOptions
+from dptta_jax.data.sources.cifar import cifar_catalog, corruption_arrays
+from dptta_jax.data.sources.demo import demo_catalog, is_demo
+from dptta_jax.data.sources.folders import corruption_folders, folder_catalog, tree_catalog
+from dptta_jax.data.sources.generated import generated_catalog
+from dptta_jax.data.sources.tfds import tfds_catalog
 from dptta_jax.errors import UserError, suggestion
 
 

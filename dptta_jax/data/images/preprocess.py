@@ -7,9 +7,9 @@ import threading
 import numpy as np
 from PIL import Image
 
-from dptta_jax.data.decode import as_displayed, check_size
-from dptta_jax.data.depth import Depth, scaled
-from dptta_jax.data.resample import Geometry, resized_crop, size_of
+from dptta_jax.data.images.decode import as_displayed, check_size
+from dptta_jax.data.images.depth import Depth, scaled
+from dptta_jax.data.images.resample import Geometry, resized_crop, size_of
 from dptta_jax.errors import BadImage
 from dptta_jax.inputs import InputSpec
 

@@ -47,7 +47,7 @@ def _by_pillow(image: Image.Image, geometry: Geometry) -> np.ndarray:
 
 def _by_numba(pixels: np.ndarray, across: Weights, down: Weights) -> np.ndarray:
     """Across first, as Pillow goes, since each pass rounds. The image is turned so that both mix whole rows."""
-    from dptta_jax.data.resample_kernel import mix_rows, transposed
+    from dptta_jax.data.images.resample_kernel import mix_rows, transposed
 
     starts, weights = down
     top, bottom = starts.min(), starts.max() + weights.shape[1]
@@ -69,7 +69,7 @@ def _plan(geometry: Geometry) -> tuple[Weights, Weights] | None:
     if not (inside and filtered and all(side in _SIDES for side in size + resized)):
         return None
     try:
-        importlib.import_module("dptta_jax.data.resample_kernel")
+        importlib.import_module("dptta_jax.data.images.resample_kernel")
     except (ImportError, RuntimeError):  # there is no Numba, or it has nowhere to keep its cache
         return None
     plan = _weights(size[0], resized[0], left, right, kernel), _weights(size[1], resized[1], top, bottom, kernel)

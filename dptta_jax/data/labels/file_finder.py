@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dptta_jax.data.decode import is_file_name
-from dptta_jax.data.disk import origin_of
-from dptta_jax.data.listing import Listing, walk
+from dptta_jax.data.images.decode import is_file_name
+from dptta_jax.data.sources.disk import origin_of
+from dptta_jax.data.sources.listing import Listing, walk
 
 
 class Endings:

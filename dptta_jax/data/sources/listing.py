@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dptta_jax.data.decode import EXTENSIONS, missing_extra, open_in_place
-from dptta_jax.data.dicom import is_dicom
-from dptta_jax.data.disk import origin_of, reading
+from dptta_jax.data.images.decode import EXTENSIONS, missing_extra, open_in_place
+from dptta_jax.data.images.dicom import is_dicom
+from dptta_jax.data.sources.disk import origin_of, reading
 from dptta_jax.errors import BadImage, UserError, listed
 
 _JUNK = {

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from dptta_jax.data.catalog import Labelling
-from dptta_jax.data.classes import NO_LABEL, SORTED, ClassIndex
-from dptta_jax.data.decode import is_file_name
-from dptta_jax.data.file_finder import FileFinder
-from dptta_jax.data.label_columns import Columns, cell, find_columns, find_header
+from dptta_jax.data.images.decode import is_file_name
+from dptta_jax.data.labels.classes import NO_LABEL, SORTED, ClassIndex
+from dptta_jax.data.labels.file_finder import FileFinder
+from dptta_jax.data.labels.label_columns import Columns, cell, find_columns, find_header
 from dptta_jax.errors import UserError, first_line, listed
 from dptta_jax.tables import UNCLOSED, Row, find_separator, read_text, split_lines, split_rows
 

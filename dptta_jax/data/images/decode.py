@@ -13,9 +13,9 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps
 
-from dptta_jax.data import depth, dicom
-from dptta_jax.data.disk import lost, read_file, reading
-from dptta_jax.data.jpeg import plain_jpeg
+from dptta_jax.data.images import depth, dicom
+from dptta_jax.data.images.jpeg import plain_jpeg
+from dptta_jax.data.sources.disk import lost, read_file, reading
 from dptta_jax.errors import BadImage, SourceLost, first_line
 
 MAX_PIXELS, MAX_SIDE = 250_000_000, 1_000_000

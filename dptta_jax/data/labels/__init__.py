@@ -1,0 +1,1 @@
+"""Classes, and labels from folders and tables."""
