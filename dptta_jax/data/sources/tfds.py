@@ -9,7 +9,6 @@ import numpy as np
 
 from dptta_jax.data.catalog import (
     CORRUPTIONS,
-    NO_LABEL,
     TUNING_CORRUPTIONS,
     Catalog,
     Domain,
@@ -18,7 +17,7 @@ from dptta_jax.data.catalog import (
     one_by_one,
 )
 from dptta_jax.data.images.decode import open_bytes
-from dptta_jax.data.labels.classes import ClassIndex
+from dptta_jax.data.labels.classes import NO_LABEL, ClassIndex
 from dptta_jax.data.labels.imagenet import subset_named
 from dptta_jax.data.sources.disk import lost, origins_within
 from dptta_jax.data.sources.tfds_shards import ArrayRecords, TFRecords
