@@ -3,12 +3,15 @@
 `dtype` is the type of the matmuls. Norms and the residual stream are always float32.
 """
 
+import collections
 import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
+import flax.struct
+import flax.traverse_util
 import jax
 import jax.numpy as jnp
 
@@ -16,6 +19,7 @@ from dptta_jax.models.rough import with_rough_gradient
 from dptta_jax.models.settings import one_of
 
 FROZEN_STATISTICS = ("running_mean", "running_var")
+_RECORDS = "intermediates"  # the one collection that Flax leaves out of `init`
 
 weight_init = nn.initializers.truncated_normal(0.02)
 
@@ -46,6 +50,25 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 ACTIVATION = one_of(name for name in ACTIVATIONS if name != "swiglu")  # which halves the width, so no config names it
 
 
+@flax.struct.dataclass
+class NormInput:
+    value: jax.Array
+    batch_norm_eps: float | None = flax.struct.field(pytree_node=False)
+
+
+def record_input(norm: nn.Module, x: jax.Array, batch_norm_eps: float | None = None) -> None:
+    """Does nothing, except under `apply_recording`."""
+    if norm.is_mutable_collection(_RECORDS):
+        norm.put_variable(_RECORDS, "input", NormInput(x.astype(jnp.float32), batch_norm_eps))
+
+
+def apply_recording(module: nn.Module, params: Any, x: jax.Array) -> tuple[Any, dict[str, NormInput]]:
+    """The module's output, and each norm's input by the norm's name, in the order in which they run."""
+    y, variables = module.apply({"params": params}, x, mutable=_RECORDS)
+    records = flax.traverse_util.flatten_dict(variables.get(_RECORDS, {}))
+    return y, collections.OrderedDict((".".join(path[:-1]), each) for path, each in records.items())  # jit sorts a dict
+
+
 def call_block(parent: nn.Module, name: str, block: nn.Module, x: jax.Array) -> jax.Array:
     """`block(x)` as the child `name`, for a block made with `parent=None`.
 
@@ -53,7 +76,12 @@ def call_block(parent: nn.Module, name: str, block: nn.Module, x: jax.Array) -> 
     """
     if parent.is_initializing():
         parent.put_variable("params", name, _init_block(block, parent.make_rng("params"), x))
-    return _apply_block(block, parent.get_variable("params", name), x)
+    params = parent.get_variable("params", name)
+    if not parent.is_mutable_collection(_RECORDS):
+        return _apply_block(block, params, x)
+    y, records = _record_block(block, params, x)
+    parent.put_variable(_RECORDS, name, {norm: {"input": each} for norm, each in records.items()})
+    return y
 
 
 @jax.jit(static_argnums=0)
@@ -64,6 +92,9 @@ def _init_block(block: nn.Module, key: jax.Array, x: jax.Array) -> Any:
 @jax.jit(static_argnums=0)
 def _apply_block(block: nn.Module, params: Any, x: jax.Array) -> Any:
     return block.apply({"params": params}, x)
+
+
+_record_block = jax.jit(apply_recording, static_argnums=0)
 
 
 class Linear(nn.Module):
@@ -91,6 +122,7 @@ class LayerNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
+        record_input(self, x)
         weight, bias = _scale_and_bias(self, x)
         return _standardised(x, (-1,), self.eps) * weight + bias
 
@@ -101,6 +133,7 @@ class GroupNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
+        record_input(self, x)
         weight, bias = _scale_and_bias(self, x)
         grouped = x.reshape(len(x), -1, self.groups, x.shape[-1] // self.groups)
         return _standardised(grouped, (1, 3), self.eps).reshape(x.shape) * weight + bias
@@ -113,6 +146,7 @@ class FrozenBatchNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
+        record_input(self, x, self.eps)
         weight, bias = _scale_and_bias(self, x)
         mean, variance = (self.param(name, nn.initializers.ones, x.shape[-1:]) for name in FROZEN_STATISTICS)
         return (x.astype(jnp.float32) - mean) * (jax.lax.rsqrt(variance + self.eps) * weight) + bias

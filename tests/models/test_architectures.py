@@ -30,6 +30,20 @@ def test_a_variant_gives_pytorchs_logits_and_names_its_parts(tmp_path, name):
     scales = [key for key, leaf in leaves.items() if key.endswith("weight") and leaf.ndim == 1 and "grn" not in key]
     assert [key for key in model.norm_names(lambda depth: 0 <= depth <= 1) if key.endswith("weight")] == scales
     assert set(leaves) - set(model.trainable) == {key for key in leaves if "running_" in key}
+    inputs = jax.eval_shape(model.norm_inputs, model.params, np.zeros((2, *model.layout.inputs.shape), np.uint8))
+    assert {f"{layer}.weight": x.shape[-1:] for layer, x in inputs.items()} == {k: leaves[k].shape for k in scales}
+    assert {f"{layer}.running_var" for layer in model.batch_norms} == {key for key in leaves if "running_var" in key}
+
+
+def test_a_norms_input_depends_on_the_norms_before_it_alone(tmp_path):
+    model = load_model(VARIANTS["resnet"].write(tmp_path))
+    order = list(model.batch_norms)
+    assert order[:6] == ["bn1", "layer1.0.bn1", "layer1.0.bn2", "layer2.0.bn1", "layer2.0.bn2", "layer2.0.downsample.1"]
+    assert set(model.batch_norms.values()) == {1e-5}
+    read, images = jit(model.norm_inputs), np.full((1, 36, 36, 3), 200, np.uint8)
+    moved = map_named(lambda name, leaf: leaf - (name == "layer1.0.bn2.running_mean"), model.params)
+    before, after = read(model.params, images), read(moved, images)
+    assert [name for name in order if (before[name] == after[name]).all()] == order[:3]
 
 
 @pytest.mark.parametrize("name", ["vit", "convnext"])

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from dptta_jax.inputs import InputSpec
 from dptta_jax.models.architectures.interface import IMAGENET, Architecture, Renames, Spec
 from dptta_jax.models.convolutions import Conv, PatchConv
-from dptta_jax.models.layers import ACTIVATION, ACTIVATIONS, LayerNorm, Linear, call_block, gelu
+from dptta_jax.models.layers import ACTIVATION, ACTIVATIONS, LayerNorm, Linear, call_block, gelu, record_input
 from dptta_jax.models.settings import COUNT, DEPTHS, EPS, FLAG, NUMBER, TEXT, Settings, one_of
 from dptta_jax.output import Output
 
@@ -165,6 +165,7 @@ class ScaleNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
+        record_input(self, x)
         x = x.astype(jnp.float32)
         spread = x.var(-1, keepdims=True, ddof=1) if self.by_variance else jnp.square(x).mean(-1, keepdims=True)
         return x * jax.lax.rsqrt(spread + self.eps) * self.param("weight", nn.initializers.ones, x.shape[-1:])
