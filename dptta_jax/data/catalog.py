@@ -30,6 +30,7 @@ class Domain:
         variant: what is done to the stored image, such as a generated corruption.
         white_level: the value of white in deep images that do not declare it.
         sizes: the length of the stored bytes, for files.
+        head: the first so many of the stored bytes, where that is cheaper than reading all.
         photos: a name that is the same for every version of one photo; by default the file's, without its extension.
     """
 
@@ -39,6 +40,7 @@ class Domain:
     stored: Callable[[int], bytes]
     origins: np.ndarray
     sizes: Sequence[int] = ()
+    head: Callable[[int, int], bytes] | None = None
     photos: Sequence[str] | None = None
     variant: str = ""
     white_level: int | None = None

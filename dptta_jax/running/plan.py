@@ -14,7 +14,7 @@ from dptta_jax.config.recipe import Survey, make_recipe
 from dptta_jax.config.schema import Config, DataConfig
 from dptta_jax.data import identity
 from dptta_jax.data.catalog import Catalog
-from dptta_jax.data.copies import copies_warning
+from dptta_jax.data.copies import copies_note
 from dptta_jax.data.labels.classes import NO_LABEL
 from dptta_jax.data.order import Stream, arrange
 from dptta_jax.data.sources.demo import is_demo
@@ -65,7 +65,7 @@ class Planner:
         self._source, self._stream = functools.cache(_open), functools.cache(_arrange)
         self._classifier, self._check = functools.cache(Classifier.of), functools.cache(build.check)
         self._public, self._shared = functools.cache(build.public_stream), functools.cache(identity.shared_photo)
-        self._copies = functools.cache(copies_warning)
+        self._copies = functools.cache(copies_note)
         self._hashes: dict[tuple[Visit, ...], str] = {}
 
     def trial(self, given: Config, in_sweep: bool = False) -> Trial:

@@ -1,5 +1,6 @@
 """Rule 7: a file that links reach again is one image. Content never changes what is paid."""
 
+import dataclasses
 import os
 import shutil
 
@@ -7,8 +8,8 @@ import numpy as np
 import pytest
 
 from dptta_jax import UserError
-from dptta_jax.data import identity
-from dptta_jax.data.copies import copies_warning
+from dptta_jax.data import copies, identity
+from dptta_jax.data.copies import copies_note, copy_counts
 from dptta_jax.data.labels.classes import ClassIndex
 from dptta_jax.data.order import arrange
 from dptta_jax.data.visits import choose_visits, open_catalog, with_clean_domain
@@ -38,7 +39,7 @@ def test_across_domains_it_is_a_repeat_and_one_photo(tmp_path, link):
     link(tmp_path / "day/a.png", tmp_path / "night/c.png")
     stream = opened(tmp_path, domains="all")[1]
     assert most_uses(identity.image_numbers(stream)) == 2 and most_uses(identity.photo_numbers(stream)) == 3
-    assert copies_warning(stream) is None
+    assert copies_note(stream) is None
     (tmp_path / "latest").symlink_to("day")
     assert most_uses(identity.image_numbers(opened(tmp_path, domains="all")[1])) == 3
 
@@ -65,13 +66,39 @@ def test_public_data_may_not_hold_a_private_file_under_another_name(tmp_path, li
     assert identity.shared_photo(opened(public)[1], opened(private)[1]) == "b.png"
 
 
-def test_copies_get_a_warning_and_change_nothing(tmp_path):
+def test_copies_get_a_note_and_are_no_repeats(tmp_path):
     before = opened(write_images(tmp_path, "a.png b.png c.png"))[1]
-    assert copies_warning(before) is None
+    assert copies_note(before) is None
     shutil.copyfile(tmp_path / "a.png", tmp_path / "c.png")
     after = opened(tmp_path)[1]
-    assert "1 found, such as c.png of a.png" in copies_warning(after)
+    assert "1 found, such as c.png of a.png" in copies_note(after)
     np.testing.assert_array_equal(identity.image_numbers(after), identity.image_numbers(before))
+
+
+def test_each_slot_knows_how_many_stored_images_have_its_bytes(tmp_path):
+    block = bytes(copies._FIRST_BLOCK)
+    files = {"day/a": block + b"1", "day/b": block + b"2", "day/c": b"x", "day/d": b"", "day/e": b""}
+    for name, data in {**files, "night/a": block + b"1", "night/b": b"y", "night/c": block + b"1"}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.png").write_bytes(data)
+    os.link(tmp_path / "day/c.png", tmp_path / "night/d.png")
+    stream = opened(tmp_path, domains="day,night,day")[1]
+    day = [[3, 1, 1, 1], [1, 1, 1, 1]]
+    assert copy_counts(stream).tolist() == [*day, [3, 1, 3, 1], *day] and copy_counts(stream) is copy_counts(stream)
+    assert copy_counts(arrange(stream.visits, 2, shuffle=False, limit=2)).tolist() == [[2, 1]] * 3
+    night = stream.visits[1]._replace(domain=dataclasses.replace(stream.visits[1].domain, variant="fog/5"))
+    assert copy_counts(arrange([stream.visits[0], night], 4, shuffle=False)).tolist() == [
+        [1] * 4,
+        [1] * 4,
+        [2, 1, 2, 1],
+    ]
+
+
+def test_copies_are_found_within_arrays(tmp_path):
+    np.save(tmp_path / "labels.npy", np.arange(3))
+    for name, shades in (("fog", [1, 2, 1]), ("snow", [3, 1, 4])):
+        np.save(tmp_path / f"{name}.npy", np.uint8(shades * 5).repeat(12).reshape(15, 2, 2, 3))
+    assert copy_counts(opened(tmp_path, 10)[1]).tolist() == [[1, 3, 1, 1], [3, 1, 3, 1]]
 
 
 def test_links_that_lead_nowhere(tmp_path):

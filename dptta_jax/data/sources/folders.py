@@ -138,7 +138,7 @@ def _domain(folder: Path, listing: Listing, labels: np.ndarray) -> Domain:
             raise BadImage("a link that leads nowhere")
         return open_file(f"{folder}/{files[index]}", sizes[index])
 
-    def stored(index: int) -> bytes:
-        return b"" if files[index] in broken else read_file(f"{folder}/{files[index]}")
+    def stored(index: int, length: int = -1) -> bytes:
+        return b"" if files[index] in broken else read_file(f"{folder}/{files[index]}", length)
 
-    return Domain(files, labels, open_image, stored, origins, sizes)
+    return Domain(files, labels, open_image, stored, origins, sizes, head=stored)
