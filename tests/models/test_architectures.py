@@ -38,12 +38,12 @@ def test_a_variant_gives_pytorchs_logits_and_names_its_parts(tmp_path, name):
 def test_a_norms_input_depends_on_the_norms_before_it_alone(tmp_path):
     model = load_model(VARIANTS["resnet"].write(tmp_path))
     order = list(model.batch_norms)
-    assert order[:6] == ["bn1", "layer1.0.bn1", "layer1.0.bn2", "layer2.0.bn1", "layer2.0.bn2", "layer2.0.downsample.1"]
+    assert order[:5] == ["bn1", "layer1.0.bn1", "layer1.0.bn2", "layer1.0.downsample.1", "layer2.0.bn1"]
     assert set(model.batch_norms.values()) == {1e-5}
     read, images = jit(model.norm_inputs), np.full((1, 36, 36, 3), 200, np.uint8)
     moved = map_named(lambda name, leaf: leaf - (name == "layer1.0.bn2.running_mean"), model.params)
     before, after = read(model.params, images), read(moved, images)
-    assert [name for name in order if (before[name] == after[name]).all()] == order[:3]
+    assert [name for name in order if (before[name] == after[name]).all()] == order[:4]
 
 
 @pytest.mark.parametrize("name", ["vit", "convnext"])
