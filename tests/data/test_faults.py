@@ -42,10 +42,10 @@ def test_a_source_or_file_that_vanishes_stops_the_stream_until_it_is_back(tmp_pa
 @pytest.mark.parametrize("in_place", [False, True])
 def test_an_error_of_the_disk_is_no_bad_picture(tmp_path, monkeypatch, code, in_place):
     class Failing(io.BytesIO):
-        def read(self, *size):
-            if not size or self.tell() > 40:  # past the header
+        def read(self, size=-1):
+            if size < 0 or self.tell() > 40:  # past the header
                 raise OSError(code, os.strerror(code))
-            return super().read(*size)
+            return super().read(size)
 
     stream, data = opened(write_images(tmp_path, "a.png"))[1], (tmp_path / "a.png").read_bytes()
     monkeypatch.setattr(decode, "_READ_WHOLE", 0 if in_place else 1000)
