@@ -48,24 +48,29 @@ def clipped_sum(per_example_grads: PyTree, clip_norm: ArrayLike, mask: ArrayLike
     >>> [round(float(value), 3) for value in both.total], int(both.slots)
     ([0.6, 1.3], 3)
     """
+    return weighted_clipped_sum(per_example_grads, clip_norm, None if mask is None else jnp.asarray(mask).astype(bool))
+
+
+def weighted_clipped_sum(per_example_grads: PyTree, clip_norm: ArrayLike, weights: ArrayLike | None) -> ClippedSum:
+    """As `clipped_sum`, with each clipped gradient times its weight, from 0 to 1. A weight of 0 masks the example."""
     if any(jnp.iscomplexobj(leaf) for leaf in jax.tree.leaves(per_example_grads)):
         raise ValueError("Complex gradients are not supported. Keep the real and imaginary parts as real parameters.")
     slots = _batch_length(per_example_grads)
-    real = jnp.ones(slots, bool) if mask is None else jnp.asarray(mask).astype(bool)
-    if real.shape != (slots,):
-        raise ValueError(f"mask has shape {real.shape}, but there are {slots} examples. Give one flag for each.")
-    # Under explicit sharding, vmap needs the flags to be sharded as the examples are.
+    weights = jnp.ones(slots, jnp.float32) if weights is None else jnp.asarray(weights, jnp.float32)
+    if weights.shape != (slots,):
+        raise ValueError(f"mask has shape {weights.shape}, but there are {slots} examples. Give one flag for each.")
+    # Under explicit sharding, vmap needs the weights to be sharded as the examples are.
     split = jax.typeof(jax.tree.leaves(per_example_grads)[0]).sharding
     if any(split.spec[:1]):
-        real = jax.sharding.reshard(real, split.update(spec=split.spec[:1]))
+        weights = jax.sharding.reshard(weights, split.update(spec=split.spec[:1]))
     clip_norm = jnp.asarray(clip_norm, jnp.float32)
-    clipped = jax.vmap(clip, in_axes=(0, None, 0))(per_example_grads, clip_norm, real)
+    clipped = jax.vmap(clip, in_axes=(0, None, 0))(per_example_grads, clip_norm, weights)
     return ClippedSum(jax.tree.map(_sum_of_rows, clipped), jnp.float32(slots), clip_norm)
 
 
 @jax.jit
-def clip(grads: PyTree, clip_norm: ArrayLike, real: ArrayLike = True) -> PyTree:
-    """One gradient, in float32, scaled down to norm `clip_norm` at most; zero if it is not real or not finite."""
+def clip(grads: PyTree, clip_norm: ArrayLike, weight: ArrayLike = 1.0) -> PyTree:
+    """One gradient, in float32, scaled down to norm `clip_norm` at most, times `weight`; zero if not finite."""
     grads = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), grads)
     leaves = jax.tree.leaves(grads)
     # Squares of huge values overflow, and those of tiny ones vanish. A power of two brings the largest near 1.
@@ -73,9 +78,9 @@ def clip(grads: PyTree, clip_norm: ArrayLike, real: ArrayLike = True) -> PyTree:
     exponent = jnp.clip(jax.lax.bitcast_convert_type(largest, jnp.int32) >> 23, 1, 253)  # with its bias of 127
     down, up = (jax.lax.bitcast_convert_type(bits << 23, jnp.float32) for bits in (254 - exponent, exponent))
     norm = jnp.sqrt(sum(jnp.square(leaf * down).sum() for leaf in leaves))
-    usable = jnp.logical_and(jnp.isfinite(norm), real)
-    factor = jnp.where(usable, jnp.where(norm <= down * clip_norm, up, clip_norm / norm), 0)
-    # Not a product with the flag: 0 · NaN is NaN. The `where` also keeps XLA from merging the two factors.
+    usable = jnp.logical_and(jnp.isfinite(norm), jnp.greater(weight, 0))
+    factor = jnp.where(usable, jnp.where(norm <= down * clip_norm, up, clip_norm / norm) * jnp.minimum(weight, 1), 0)
+    # Not a product with zero: 0 · NaN is NaN. The `where` also keeps XLA from merging the two factors.
     return jax.tree.map(lambda leaf: jnp.where(usable, leaf * down, 0) * factor, grads)
 
 

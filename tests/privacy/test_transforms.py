@@ -15,6 +15,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from dptta_jax import ClippedSum, clip_and_noise, clip_per_example, clipped_sum
+from dptta_jax.privacy.clipping import weighted_clipped_sum
 
 PARAMS = {"a": jnp.zeros((3, 2)), "b": [jnp.zeros(()), jnp.zeros((3, 2))]}
 RANDOM = np.random.default_rng(0)
@@ -64,6 +65,12 @@ def test_masked_and_non_finite_examples_add_zero_and_keep_their_slots():
     grads = jnp.array([[jnp.nan, 1e6, 0], [0, jnp.inf, 1], [jnp.nan, 1, 1], [1, 1, 1], [0, 0, 1]])
     mean = once(clip_per_example(1.0), grads, jnp.zeros(3), mask=jnp.array([True, True, False, False, True]))
     np.testing.assert_array_equal(mean, np.float32([0, 0, 0.2]))
+
+
+def test_weights_apply_after_clipping_and_never_raise_the_bound():
+    grads = jnp.array([[30, 40, 0], [30, 40, 0], [jnp.nan, 1, 1], [0, 0, 9], [1, 1, 1], [1, 1, 1]])
+    summed = jax.jit(weighted_clipped_sum)(grads, 1.0, jnp.array([0.5, 0.5, 0, 7, -1, jnp.nan]))
+    np.testing.assert_allclose(summed.total, [0.6, 0.8, 1], rtol=1e-6)
 
 
 def test_half_precision_is_clipped_and_noised_in_float32():
