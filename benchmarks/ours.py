@@ -7,13 +7,14 @@ import jax
 import numpy as np
 from worker import CLIP_NORM, LEARNING_RATE, NOISE_MULTIPLIER, Case, Side, serve
 
-from dptta_jax.adapt.mesh import REPLICATED, mesh_for, place
-from dptta_jax.adapt.runner import Runner, put_batch
+from dptta_jax.adapt.runner import Runner
 from dptta_jax.adapt.state import Hyper
 from dptta_jax.build import build
 from dptta_jax.classifier import Classifier
 from dptta_jax.cli.process import set_up_process
 from dptta_jax.config.schema import Config
+from dptta_jax.devices.mesh import REPLICATED, mesh_for, place
+from dptta_jax.devices.programs import put_batch
 from dptta_jax.models.loading import load_model
 from dptta_jax.output import Output
 from dptta_jax.privacy.keys import secret_key

@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from dptta_jax.errors import UserError
-from dptta_jax.methods.given import Example
+from dptta_jax.methods.inputs import Example
 from dptta_jax.methods.records import Method, Objective, Selection, Statistic
 from dptta_jax.output import Output
 from dptta_jax.privacy.accounting import epsilon_for, noise_multiplier_for

@@ -8,12 +8,11 @@ import jax
 from jax.sharding import Mesh
 
 from dptta_jax.adapt.adaptation import Adaptation, Prepared
-from dptta_jax.adapt.gauge import Gauge, gauge
-from dptta_jax.adapt.microbatch import default_microbatch
 from dptta_jax.adapt.modes import step_for
-from dptta_jax.adapt.preparing import Batches, joined, prepare, public_view
-from dptta_jax.adapt.rehearsal import check_objective
 from dptta_jax.adapt.state import Batching, Step
+from dptta_jax.calibration.dry_run import check_objective
+from dptta_jax.calibration.gradient_norms import GradientNorms, gradient_norms
+from dptta_jax.calibration.public import Batches, joined, prepare, public_view
 from dptta_jax.classifier import Classifier, class_index
 from dptta_jax.config.method import method_for
 from dptta_jax.config.options import Role
@@ -22,6 +21,7 @@ from dptta_jax.config.schema import Config, DataConfig, MethodConfig
 from dptta_jax.data.loader import load_batches
 from dptta_jax.data.order import Stream, arrange
 from dptta_jax.data.visits import choose_visits, open_catalog
+from dptta_jax.devices.microbatch import default_microbatch
 from dptta_jax.errors import UserError
 from dptta_jax.methods.equaliser import suits
 from dptta_jax.methods.records import Method
@@ -59,7 +59,7 @@ def build(
     Args:
         params: the classifier's, on `mesh`.
         own: stands in place of the method that `config` names.
-        public: the public images, or what was made of them before. None: made-up ones, if the method reads any.
+        public: the public images, or what was made of them before. None: synthetic ones, if the method reads any.
         steps: the longest noise epoch, if it is known.
     """
     config = step_config(config)
@@ -88,12 +88,12 @@ def survey(classifier: Classifier, public: Callable[[Config], Batches | None], o
     """`public(config)` gives the images that its `public_data` names."""
 
     @functools.cache
-    def measured(config: Config, images: Batches | None) -> Gauge:
+    def measured(config: Config, images: Batches | None) -> GradientNorms:
         check(classifier, config, own)
         objective = method_for(config, classifier.num_classes, own).objective
-        return gauge(classifier.network(objective), objective, classifier.params, classifier.image, images)
+        return gradient_norms(classifier.network(objective), objective, classifier.params, classifier.image, images)
 
-    def gauge_of(config: Config) -> Gauge:
+    def gauge_of(config: Config) -> GradientNorms:
         # It is the same in every mode, and for any noise and batch size.
         return measured(Config(method=config.method, adapts=config.adapts), public(config))
 

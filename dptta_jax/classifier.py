@@ -11,7 +11,7 @@ import numpy as np
 from dptta_jax.adapt.network import Network, Predict
 from dptta_jax.data.labels.classes import ClassIndex
 from dptta_jax.errors import UserError, listed
-from dptta_jax.methods.given import Anatomy
+from dptta_jax.methods.inputs import Anatomy
 from dptta_jax.methods.records import Objective
 from dptta_jax.models.architectures.interface import NO_TOKENS
 from dptta_jax.models.model import Model

@@ -15,14 +15,15 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from dptta_jax import main, sweep
-from dptta_jax.adapt.mesh import BY_IMAGE, REPLICATED, mesh_for
-from dptta_jax.adapt.runner import Runner, compile_sharded, put_batch
+from dptta_jax.adapt.runner import Runner
 from dptta_jax.adapt.state import Hyper
 from dptta_jax.build import build
 from dptta_jax.classifier import Classifier
 from dptta_jax.config.schema import Config
+from dptta_jax.devices.mesh import BY_IMAGE, REPLICATED, mesh_for
+from dptta_jax.devices.programs import compile_sharded, put_batch
 from dptta_jax.methods.eata import Anchor, fisher_anchor
-from dptta_jax.methods.given import Anatomy
+from dptta_jax.methods.inputs import Anatomy
 from dptta_jax.methods.records import Objective
 from dptta_jax.methods.registry import METHODS
 from dptta_jax.models.loading import load_layout
@@ -188,10 +189,10 @@ class Driver:
         config = Config().updated(fields | {"adapts": None if classifier.model else TOY_NAMES} | more)
         step, self.adaptation, _ = build(classifier, config, self.mesh, self.params, own=method, public=public)
         self.runner = Runner(step, self.mesh)
-        if step.halves:
+        if step.split:
             inputs = (REPLICATED, REPLICATED, REPLICATED, BY_IMAGE)
             self._gather = compile_sharded(
-                lambda *given: step.halves.gather(*given, 0)[0], self.mesh, inputs, REPLICATED
+                lambda *given: step.split.gather(*given, 0)[0], self.mesh, inputs, REPLICATED
             )
         self.start()
 

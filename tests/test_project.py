@@ -20,9 +20,10 @@ from tests.helpers import ROOT
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 LAYERS = [
     {"errors", "inputs", "output", "trees"},
-    {"screen", "tables", "privacy"},
+    {"screen", "tables", "privacy", "devices"},
     {"methods"},
     {"adapt", "data", "models"},
+    {"calibration", "health"},
     {"classifier"},
     {"config"},
     {"build", "storage"},

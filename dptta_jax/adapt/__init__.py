@@ -1,1 +1,1 @@
-"""The adaptation steps, and how they run on devices. A model is known here only as `predict(params, images)`."""
+"""The gradient step of each mode. A model is known here only as `predict(params, images)`."""

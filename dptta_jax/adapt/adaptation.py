@@ -13,12 +13,12 @@ from dptta_jax.adapt import guard
 from dptta_jax.adapt.dynamics import Dynamics
 from dptta_jax.adapt.network import Network
 from dptta_jax.adapt.state import Hyper, Learner
-from dptta_jax.methods.given import Example
+from dptta_jax.methods.inputs import Example
 from dptta_jax.methods.records import Objective
 from dptta_jax.output import Output
 from dptta_jax.trees import PyTree
 
-_HEAD_START = 16  # steps, so that a fast run is steered as one from its second
+_HEAD_START = 16  # steps, so that a fast run is preconditioned as one from its second
 _FIRST_DISTANCE = 10.0  # for the first, when η is not yet known
 
 
@@ -42,16 +42,16 @@ class Adaptation:
         theta = jnp.asarray(self.network.source)
         zeros, teacher = jnp.zeros_like(theta), theta if self.objective.teacher < 1 else None
         released = jax.tree.map(jnp.asarray, self.prepared.starts)
-        travelled = jnp.float32(_FIRST_DISTANCE) if self.objective.steering else None
+        travelled = jnp.float32(_FIRST_DISTANCE) if self.objective.preconditioner else None
         watch = guard.first_watch(self.prepared.witnesses) if self.prepared.witnesses else None
         optimizer = self.objective.optimizer.init(zeros)
         return Learner(theta, optimizer, zeros, jnp.int32(0), released, teacher, travelled, watch)
 
-    def stretched(self, vector: jax.Array, learner: Learner) -> jax.Array:
-        if (steering := self.objective.steering) is None:
+    def preconditioned(self, vector: jax.Array, learner: Learner) -> jax.Array:
+        if (preconditioner := self.objective.preconditioner) is None:
             return vector
         assert learner.travelled is not None
-        tensors = steering.stretch(self.network.tensors(vector), self.prepared.public, learner.travelled)
+        tensors = preconditioner.apply(self.network.tensors(vector), self.prepared.public, learner.travelled)
         return jnp.concatenate([tensors[name].ravel() for name in self.network.names])
 
     def tensors(self, params: PyTree, theta: PyTree, released: tuple[PyTree, ...]) -> dict[str, jax.Array]:
@@ -89,7 +89,11 @@ class Adaptation:
         return checked() if between == 1 else jax.lax.cond(learner.steps % between == 0, checked, lambda: learner)
 
     def _descended(self, learner: Learner, rate: jax.Array) -> Learner:
-        objective, source, gradient = self.objective, self.network.source, self.stretched(learner.last_update, learner)
+        objective, source, gradient = (
+            self.objective,
+            self.network.source,
+            self.preconditioned(learner.last_update, learner),
+        )
         rate = rate * learner.watch.pace if objective.guard else rate
         if learner.travelled is not None:
             learner = learner._replace(travelled=jnp.maximum(learner.travelled, _HEAD_START * rate) + rate)
@@ -130,11 +134,11 @@ class Current:
         blank = self.learner.watch.logits.mean(0) if witnesses and witnesses.images.dtype == np.uint8 else None
         return Example(image.astype(jnp.float32), output, model, key, public, released, teacher, blank)
 
-    def steered(self, gradient: jax.Array, logits: jax.Array) -> jax.Array:
-        if (steering := self.adaptation.objective.steering) is None:
+    def rescaled(self, gradient: jax.Array, logits: jax.Array) -> jax.Array:
+        if (preconditioner := self.adaptation.objective.preconditioner) is None:
             return gradient
-        stretched = self.adaptation.stretched(gradient, self.learner)
-        return stretched * (steering.length(logits) / (jnp.linalg.norm(stretched) + 1e-20))
+        preconditioned = self.adaptation.preconditioned(gradient, self.learner)
+        return preconditioned * (preconditioner.length(logits) / (jnp.linalg.norm(preconditioned) + 1e-20))
 
     def measure(self, image: jax.Array, key: jax.Array, output: Output) -> list[PyTree]:
         """What each statistic takes from one image."""

@@ -40,7 +40,7 @@ def image_gradient(current: Current, theta: jax.Array, image: jax.Array, key: ja
         return value, Seen(output, probed, value)
 
     gradient, seen = jax.grad(loss, has_aux=True)(theta)
-    return current.steered(gradient, seen.output.logits), seen
+    return current.rescaled(gradient, seen.output.logits), seen
 
 
 def filtered_gradient(
@@ -84,7 +84,7 @@ def lazy_filtered_gradient(
 
         def accepted() -> Gradient:
             loss, slope = jax.value_and_grad(loss_of)(logits, *probed)
-            return _finite_or_dropped(current.steered(backward(slope)[0], logits), output, jnp.array(True), loss)
+            return _finite_or_dropped(current.rescaled(backward(slope)[0], logits), output, jnp.array(True), loss)
 
         return jax.lax.cond(_passes(selection, probed), accepted, rejected) if probed else accepted()
 

@@ -1,6 +1,6 @@
 """The guard: it goes back to the source model when θ no longer tells a few images apart as the source does.
 
-It reads θ and made-up or public images alone, so it costs no privacy. They take turns, so that no step is slow.
+It reads θ and synthetic or public images alone, so it costs no privacy. They take turns, so that no step is slow.
 """
 
 import math
@@ -13,7 +13,7 @@ from dptta_jax.adapt.network import Network
 from dptta_jax.trees import PyTree
 
 WITNESSES = 8
-LEAST_LIKENESS = 0.25
+LEAST_SIMILARITY = 0.25
 _IMAGES_A_LOOK = 16  # of the stream, for each forward pass of a witness
 _SLOWER = 0.5  # the pace after a check that fails
 _FASTER = 1.02 ** (1 / 256)  # and after each image of one that passes
@@ -47,7 +47,7 @@ def logits_at(network: Network, params: PyTree, theta: PyTree, images: PyTree) -
     return jax.lax.map(lambda image: network.output(params, network.tensors(theta), image).logits, images)
 
 
-def likeness(source: jax.Array, adapted: jax.Array) -> jax.Array:
+def similarity(source: jax.Array, adapted: jax.Array) -> jax.Array:
     """Of logits [images, classes]: how much of the source's differences between images is left, as a share of all that
     the model says. It is 1 for the source at any temperature, and 0 for a model that is constant or random.
     """
@@ -65,6 +65,6 @@ def checked(
     looks = min(count, math.ceil(size / _IMAGES_A_LOOK))
     turn = (steps // between % count * looks + jnp.arange(looks)) % count
     logits = watch.logits.at[turn].set(logits_at(network, params, theta, jnp.asarray(witnesses.images)[turn]))
-    sound = likeness(witnesses.logits, logits) >= LEAST_LIKENESS
+    sound = similarity(witnesses.logits, logits) >= LEAST_SIMILARITY
     pace = jnp.minimum(watch.pace * jnp.where(sound, _FASTER ** (size * between), _SLOWER), 1)
     return Watch(pace, watch.rollbacks + ~sound, jnp.where(sound, logits, witnesses.logits)), sound

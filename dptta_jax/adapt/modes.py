@@ -3,7 +3,7 @@
 from typing import Literal, get_args
 
 from dptta_jax.adapt.adaptation import Adaptation
-from dptta_jax.adapt.open_step import open_step, source_step
+from dptta_jax.adapt.non_private_step import non_private_step, source_step
 from dptta_jax.adapt.private_step import private_step
 from dptta_jax.adapt.state import Batching, Step
 from dptta_jax.methods.records import Selection
@@ -18,4 +18,8 @@ def step_for(
 ) -> Step:
     if mode == "dp":
         return private_step(adaptation, batching, noise, steps)
-    return source_step(adaptation, batching) if mode == "source" else open_step(adaptation, selection, batching, mode)
+    return (
+        source_step(adaptation, batching)
+        if mode == "source"
+        else non_private_step(adaptation, selection, batching, mode)
+    )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from dptta_jax.methods.given import Anatomy
+from dptta_jax.methods.inputs import Anatomy
 from dptta_jax.output import Output
 from dptta_jax.trees import PyTree, map_named, named_leaves
 

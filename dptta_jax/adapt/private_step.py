@@ -9,9 +9,11 @@ import optax
 
 from dptta_jax.adapt.adaptation import Adaptation, Current, moved_uphill
 from dptta_jax.adapt.gradients import image_gradient
-from dptta_jax.adapt.microbatch import scan_microbatches
 from dptta_jax.adapt.release import Release
-from dptta_jax.adapt.state import DATA_AXIS, Batch, Batching, Halves, Hyper, Info, Learner, Step, image_keys
+from dptta_jax.adapt.state import Batching, Hyper, Info, Learner, SplitStep, Step, image_keys
+from dptta_jax.devices.mesh import DATA_AXIS
+from dptta_jax.devices.microbatch import scan_microbatches
+from dptta_jax.devices.programs import Batch
 from dptta_jax.privacy import keys
 from dptta_jax.privacy.clipping import ClippedSum
 from dptta_jax.privacy.noise import NoiseState
@@ -70,4 +72,4 @@ def private_step(adaptation: Adaptation, batching: Batching, noise: str, steps: 
         total, info = gather(state.learner, params, hyper, batch, 0)
         return release(state, params, hyper, total), info
 
-    return Step(init, step, reset, Halves(gather, release, layout.size))
+    return Step(init, step, reset, SplitStep(gather, release, layout.size))

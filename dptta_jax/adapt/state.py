@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dptta_jax.devices.mesh import DATA_AXIS
+from dptta_jax.devices.programs import Batch
 from dptta_jax.trees import PyTree
-
-DATA_AXIS = "data"
 
 
 class Hyper(NamedTuple):
@@ -29,11 +29,6 @@ class Hyper(NamedTuple):
         return Hyper(*(np.asarray(value, np.uint32 if name == "seed" else np.float32) for name, value in numbers))
 
 
-class Batch(NamedTuple):
-    images: PyTree
-    real: PyTree  # False for padding and unreadable images
-
-
 class Learner(NamedTuple):
     """The state that every mode has. In `dp` all of it is a function of noised values, and so may be released."""
 
@@ -43,7 +38,7 @@ class Learner(NamedTuple):
     steps: jax.Array
     released: tuple[PyTree, ...]  # the state of each statistic
     teacher: jax.Array | None  # the moving average of θ, if the objective has one
-    travelled: jax.Array | None = None  # the sum of the steps' η, if the objective is steered
+    travelled: jax.Array | None = None  # the sum of the steps' η, if the objective is preconditioned
     watch: PyTree = None  # the guard's state, if it has one
 
 
@@ -57,7 +52,7 @@ class Info(NamedTuple):
     gradient_norm: jax.Array  # likewise
 
 
-class Halves(NamedTuple):
+class SplitStep(NamedTuple):
     """A step in two parts, for images that arrive a few at a time. The sum between them is as sensitive as they are.
 
     `gather(learner, params, hyper, batch, first_slot) -> (sum, info)`; `release(state, params, hyper, sum)`
@@ -79,7 +74,7 @@ class Step(NamedTuple):
     init: Callable[[jax.Array], PyTree]
     step: Callable[[PyTree, PyTree, Hyper, Batch], tuple[PyTree, Info]]
     reset: Callable[[PyTree], PyTree]
-    halves: Halves | None = None
+    split: SplitStep | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from dptta_jax.build import batches_of
 from dptta_jax.classifier import Classifier
 from dptta_jax.config.method import method_for
 from dptta_jax.config.recipe import Recipe
-from dptta_jax.methods.given import Anatomy, Example
+from dptta_jax.methods.inputs import Anatomy, Example
 from dptta_jax.methods.records import Method, Statistic
 from dptta_jax.output import Output
 from dptta_jax.running.trial import Trial
@@ -27,7 +27,7 @@ _PATTERN = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (8, 8,
 
 
 def worst_case_game(recipe: Recipe) -> Game:
-    """A made-up model whose two canaries have opposite gradients and statistics, far above their clip norms."""
+    """A synthetic model whose two canaries have opposite gradients and statistics, far above their clip norms."""
     strength = 1e4 * (recipe.config.clip_norm or 1.0)
 
     def predict(params: PyTree, images: jax.Array) -> Output:

@@ -7,13 +7,14 @@ import jax
 import numpy as np
 
 from dptta_jax.adapt.adaptation import Prepared
-from dptta_jax.adapt.mesh import REPLICATED, mesh_for, place
-from dptta_jax.adapt.preparing import Batches
-from dptta_jax.adapt.runner import Runner, put_batch
+from dptta_jax.adapt.runner import Runner
 from dptta_jax.adapt.state import Hyper
 from dptta_jax.build import build
+from dptta_jax.calibration.public import Batches
 from dptta_jax.classifier import Classifier
 from dptta_jax.config.recipe import Recipe
+from dptta_jax.devices.mesh import REPLICATED, mesh_for, place
+from dptta_jax.devices.programs import put_batch
 from dptta_jax.methods.records import Method
 
 BATCH_SIZE = 4  # the guarantee does not depend on it, and a small one buys more runs

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dptta_jax.adapt.dynamics import dynamics_of
-from dptta_jax.adapt.gauge import Gauge
 from dptta_jax.adapt.modes import CLIPPING_MODES
 from dptta_jax.adapt.state import Hyper
+from dptta_jax.calibration.gradient_norms import GradientNorms
 from dptta_jax.config.method import method_for, with_method_defaults
 from dptta_jax.config.options import Role
 from dptta_jax.config.presets import Choice, choose_preset, has_presets
 from dptta_jax.config.schema import LIMITS, Config
-from dptta_jax.config.step_sizes import STEERED, step_sizes
+from dptta_jax.config.step_sizes import PRECONDITIONED, step_sizes
 from dptta_jax.data import identity
 from dptta_jax.data.order import Stream
 from dptta_jax.data.sources.demo import is_demo
@@ -71,9 +71,9 @@ class Recipe:
 class Survey(NamedTuple):
     """What may be known of the model."""
 
-    gauge: Callable[[Config], Gauge] | None = None  # without it, an unset η is borrowed from another model's preset
+    gauge: Callable[[Config], GradientNorms] | None = None
     has_wide_stem: bool = False  # as the equaliser needs
-    knows_photos: bool = False  # it is an ImageNet model, so made-up images stand for its own kind
+    knows_photos: bool = False  # it is an ImageNet model, so synthetic images stand for its own kind
 
 
 def make_recipe(
@@ -98,7 +98,7 @@ def make_recipe(
     origin, choice = "the best on the tuning data" if config.tuning_rates else "as given", None
     if by_rule := learns and _is_by_rule(config, objective, survey):
         config, origin = _with_step_sizes(_with_public_data(config, objective, True), objective, stream, survey)
-    elif objective.steering and "clip_norm" in needed:
+    elif objective.preconditioner and "clip_norm" in needed:
         config = config.updated({"clip_norm": config.clip_norm or 1.0})
     if unset := [name for name in needed if getattr(config, name) is None]:
         choice = choose_preset(config, config.noise_multiplier or 0.0)
@@ -124,14 +124,14 @@ def _with_equaliser(config: Config, survey: Survey) -> Config:
 def _is_by_rule(config: Config, objective: Objective, survey: Survey) -> bool:
     if config.learning_rate is not None:
         return config.learning_rate == "auto"
-    if objective.steering:
+    if objective.preconditioner:
         return not config.presets
     return survey.gauge is not None and not has_presets(config)
 
 
 def _with_step_sizes(config: Config, objective: Objective, stream: Stream | None, survey: Survey) -> tuple[Config, str]:
-    if objective.steering:
-        gauge = STEERED
+    if objective.preconditioner:
+        gauge = PRECONDITIONED
     elif survey.gauge:
         gauge = survey.gauge(config)
     else:

@@ -12,7 +12,7 @@ import optax
 
 from dptta_jax.methods import running_mean
 from dptta_jax.methods.entropies import confidence_weight, entropy
-from dptta_jax.methods.given import Public
+from dptta_jax.methods.inputs import Public
 from dptta_jax.methods.records import Method, Objective, Selection
 from dptta_jax.output import Output
 

@@ -5,9 +5,9 @@ import math
 import jax
 import jax.numpy as jnp
 
-# A sensitivity is the length of the margin's gradient, which holds for small moves only. However calm a model is at
+# A margin scale is the length of the margin's gradient, which holds for small moves only. However calm a model is at
 # its source, it is treated as one in which noise of 0.03 in each value moves the margin by a nat.
-LEAST_SENSITIVITY = 30.0
+LEAST_MARGIN_SCALE = 30.0
 
 
 def entropy(logits: jax.Array) -> jax.Array:

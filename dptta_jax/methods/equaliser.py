@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dptta_jax.errors import UserError
-from dptta_jax.methods.given import Anatomy, Example, Public
+from dptta_jax.methods.inputs import Anatomy, Example, Public
 from dptta_jax.methods.records import Statistic
 
 SHARE = 0.25

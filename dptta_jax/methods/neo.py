@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from dptta_jax.errors import UserError
-from dptta_jax.methods.given import Anatomy, Example, Public
+from dptta_jax.methods.inputs import Anatomy, Example, Public
 from dptta_jax.methods.records import Method, Objective, Statistic
 
 _CLIP = 2.0  # in lengths of a typical feature vector

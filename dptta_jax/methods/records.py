@@ -7,7 +7,7 @@ import jax
 import optax
 
 from dptta_jax.errors import UserError
-from dptta_jax.methods.given import Anatomy, Example, Public
+from dptta_jax.methods.inputs import Anatomy, Example, Public
 from dptta_jax.trees import PyTree
 
 Predict = Callable[[jax.Array], jax.Array]
@@ -55,19 +55,19 @@ class Statistic:
 
 
 @dataclasses.dataclass(frozen=True)
-class Steering:
+class Preconditioner:
     """Spends the clipping norm, and so the noise, on chosen directions of θ.
 
-    Each gradient is stretched and given its length before it is clipped, and the update is stretched again.
+    Each gradient is preconditioned and given its length before it is clipped, and the update is preconditioned again.
 
     Attributes:
-        stretch: `stretch(tensors, public, travelled)` is a symmetric linear map of the adapted tensors, by name. It
+        apply: `apply(tensors, public, travelled)` is a symmetric linear map of the adapted tensors, by name. It
             should give a move of length 1 an effect of about one nat on the logits, which `learning_rate=auto` assumes.
             `travelled` is η times the steps since the source model, with a head start.
         length: `length(logits)` is that of one image's gradient, from 0 to 1.
     """
 
-    stretch: Callable[[dict[str, jax.Array], PyTree, jax.Array], dict[str, jax.Array]]
+    apply: Callable[[dict[str, jax.Array], PyTree, jax.Array], dict[str, jax.Array]]
     length: Callable[[jax.Array], jax.Array]
 
 
@@ -90,9 +90,9 @@ class Objective:
         teacher: the decay of a moving average of θ, which `Example.teacher` predicts with. 1 is the source model.
         pull: the share of θ − θ₀ that is taken back after each step. The config's `pull` overrides it.
         tensors: which tensors adapt, written as the config's `adapts`, which overrides it.
-        needs_public_data: whether `prepare` must have real images. If not, it gets made-up ones when none are named.
-        steering: reshapes each gradient, and the update.
-        guard: whether to go back to the source model, and slow down, when θ has gone bad on made-up images.
+        needs_public_data: whether `prepare` must have real images. If not, it gets synthetic ones when none are named.
+        preconditioner: reshapes each gradient, and the update.
+        guard: whether to go back to the source model, and slow down, when θ has gone bad on synthetic images.
     """
 
     loss: Callable[..., jax.Array] | None = None
@@ -109,7 +109,7 @@ class Objective:
     pull: float = 0.0
     tensors: str = "norms"
     needs_public_data: bool = True
-    steering: Steering | None = None
+    preconditioner: Preconditioner | None = None
     guard: bool = False
 
     def __post_init__(self) -> None:

@@ -11,7 +11,7 @@ import optax
 from jax.scipy.ndimage import map_coordinates
 
 from dptta_jax.methods.entropies import entropy
-from dptta_jax.methods.given import Example
+from dptta_jax.methods.inputs import Example
 from dptta_jax.methods.records import MOMENTUM, Method, Objective, Selection
 
 _NESTEROV = optax.trace(MOMENTUM, nesterov=True)

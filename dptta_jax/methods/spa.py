@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from dptta_jax.methods.given import Example
+from dptta_jax.methods.inputs import Example
 from dptta_jax.methods.records import Method, Objective
 
 _LOWEST = 0.2  # the share of frequencies, along each side, that may be dropped

@@ -10,15 +10,15 @@ import jax
 import numpy as np
 import scipy.special
 
-from dptta_jax.adapt import health
-from dptta_jax.adapt.mesh import REPLICATED, mesh_for, place
-from dptta_jax.adapt.microbatch import default_microbatch
-from dptta_jax.adapt.runner import compile_predict, put_batch
 from dptta_jax.classifier import Classifier
 from dptta_jax.config.method import method_for
 from dptta_jax.config.recipe import horizon, noise_epochs
 from dptta_jax.data.loader import load_batches
 from dptta_jax.data.order import PADDING
+from dptta_jax.devices.mesh import REPLICATED, mesh_for, place
+from dptta_jax.devices.microbatch import default_microbatch
+from dptta_jax.devices.programs import compile_predict, put_batch
+from dptta_jax.health import assessment as health
 from dptta_jax.running.trial import Trial
 from dptta_jax.trees import PyTree
 

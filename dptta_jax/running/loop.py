@@ -13,11 +13,10 @@ import numpy as np
 from tqdm import tqdm
 
 from dptta_jax.adapt.guard import rollbacks_of
-from dptta_jax.adapt.mesh import local_slots, round_up
-from dptta_jax.adapt.runner import put_batch
-from dptta_jax.adapt.state import DATA_AXIS
 from dptta_jax.data.loader import load_batches
 from dptta_jax.data.order import PADDING
+from dptta_jax.devices.mesh import DATA_AXIS, local_slots, round_up
+from dptta_jax.devices.programs import put_batch
 from dptta_jax.errors import SourceLost
 from dptta_jax.running import hosts
 from dptta_jax.running.environment import platform_of

@@ -3,7 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from dptta_jax.adapt.state import Batch, Info
+from dptta_jax.adapt.state import Info
+from dptta_jax.devices.programs import Batch
 from dptta_jax.methods.entropies import entropy
 
 READ, CONFIDENCE, ENTROPY, TOP = 0, 1, 2, slice(3, 8)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dptta_jax import build
-from dptta_jax.adapt.preparing import Batches
+from dptta_jax.calibration.public import Batches
 from dptta_jax.classifier import Classifier, class_index
 from dptta_jax.config.options import Role
 from dptta_jax.config.recipe import Survey, make_recipe

@@ -12,15 +12,14 @@ import jax
 from jax.sharding import Mesh
 
 from dptta_jax.adapt.adaptation import Adaptation
-from dptta_jax.adapt.mesh import REPLICATED, mesh_for, place
 from dptta_jax.adapt.runner import Runner
-from dptta_jax.adapt.state import DATA_AXIS
 from dptta_jax.build import Built, batches_of, build, step_config
 from dptta_jax.classifier import Classifier
 from dptta_jax.config.method import method_for
 from dptta_jax.config.recipe import horizon
 from dptta_jax.config.schema import Config
 from dptta_jax.data.order import Stream
+from dptta_jax.devices.mesh import DATA_AXIS, REPLICATED, mesh_for, place
 from dptta_jax.running import hosts
 from dptta_jax.running.outputs import summarise, summarise_with_diagnostics
 from dptta_jax.running.trial import Trial

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from dptta_jax import build
-from dptta_jax.adapt import health
 from dptta_jax.adapt.network import Predict
 from dptta_jax.classifier import chosen_tensors
 from dptta_jax.config.method import method_for
 from dptta_jax.config.recipe import Recipe, Survey
 from dptta_jax.errors import UserError
+from dptta_jax.health import assessment as health
 from dptta_jax.methods.records import Method
 from dptta_jax.models.hub import PAPER_MODEL
 from dptta_jax.privacy.history import describe_history

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.special
 
-from dptta_jax.adapt import health
+from dptta_jax.health import assessment as health
 from dptta_jax.serving.ledger import Ledger
 from dptta_jax.serving.online import Online, Position
 

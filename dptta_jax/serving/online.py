@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from dptta_jax.adapt.mesh import BY_IMAGE, REPLICATED, place
-from dptta_jax.adapt.runner import compile_predict, compile_sharded, put_batch
-from dptta_jax.adapt.state import Batch, Hyper, Learner
+from dptta_jax.adapt.state import Hyper, Learner
 from dptta_jax.build import Built
+from dptta_jax.devices.mesh import BY_IMAGE, REPLICATED, place
+from dptta_jax.devices.programs import Batch, compile_predict, compile_sharded, put_batch
 from dptta_jax.trees import PyTree, named_leaves
 
 _MOST_TAKEN_SINGLY = 4  # on a device
@@ -36,7 +36,7 @@ class Online:
 
     def __init__(self, built: Built, mesh: Mesh, params: PyTree, hyper: Hyper) -> None:
         step, self.adaptation, batching = built
-        self._mesh, self._params, self._batch_size, self._halves = mesh, params, batching.batch_size, step.halves
+        self._mesh, self._params, self._batch_size, self._split = mesh, params, batching.batch_size, step.split
         self._chunk = mesh.size * min(batching.microbatch, math.ceil(batching.batch_size / mesh.size))
         self._hyper = self.put(hyper.as_arrays())
 
@@ -48,18 +48,18 @@ class Online:
             return state, info.logits
 
         def gather(given: tuple[Learner, PyTree, Hyper, jax.Array, jax.Array], batch: Batch) -> tuple[jax.Array, ...]:
-            assert step.halves is not None
+            assert step.split is not None
             learner, params, hyper, first_slot, before = given
-            total, info = step.halves.gather(learner, params, hyper, batch, first_slot)
+            total, info = step.split.gather(learner, params, hyper, batch, first_slot)
             return before + total, info.logits
 
         replicated = functools.partial(compile_sharded, mesh=mesh, inputs=REPLICATED, outputs=REPLICATED)
         self._init, self._reset, self._tensors = map(replicated, (step.init, step.reset, self.adaptation.tensors))
-        self._release = replicated(step.halves.release) if step.halves else None
+        self._release = replicated(step.split.release) if step.split else None
         self._predict = compile_predict(logits_of, batching.microbatch, mesh)
         self._step = compile_sharded(whole_step, mesh, (*[REPLICATED] * 3, BY_IMAGE), (REPLICATED, BY_IMAGE))
         self._gather = compile_sharded(gather, mesh, (REPLICATED, BY_IMAGE), (REPLICATED, BY_IMAGE))
-        self._nothing = self.put(np.zeros(step.halves.size, np.float32)) if step.halves else ()
+        self._nothing = self.put(np.zeros(step.split.size, np.float32)) if step.split else ()
 
     def put(self, tree: PyTree) -> PyTree:
         return place(tree, self._mesh, REPLICATED)
@@ -74,7 +74,7 @@ class Online:
         answers = []
         while len(images):
             some, images = np.split(images, [self._batch_size - at.filled])
-            at, logits = (self._gathered if self._halves else self._queued)(at, some)
+            at, logits = (self._gathered if self._split else self._queued)(at, some)
             answers.append(logits)
         return at, np.concatenate(answers)
 

@@ -7,18 +7,18 @@ import jax
 import numpy as np
 
 from dptta_jax import build
-from dptta_jax.adapt import health
 from dptta_jax.adapt.adaptation import Prepared
 from dptta_jax.adapt.guard import rollbacks_of
-from dptta_jax.adapt.mesh import REPLICATED, mesh_for, place
-from dptta_jax.adapt.preparing import Batches, in_batches
 from dptta_jax.adapt.private_step import PrivateState
-from dptta_jax.adapt.rehearsal import rehearsed
+from dptta_jax.calibration.dry_run import on_stand_in
+from dptta_jax.calibration.public import Batches, in_batches
 from dptta_jax.classifier import Classifier
 from dptta_jax.config.method import method_for
 from dptta_jax.config.recipe import Recipe
 from dptta_jax.config.schema import Config
+from dptta_jax.devices.mesh import REPLICATED, mesh_for, place
 from dptta_jax.errors import UserError
+from dptta_jax.health import assessment as health
 from dptta_jax.methods.records import Method
 from dptta_jax.serving.desk import Books, Desk
 from dptta_jax.serving.ledger import Ledger
@@ -123,5 +123,5 @@ def _prepared(classifier: Classifier, config: Config, own: Method | None, saved:
     if config.mode == "source" or not objective.reads_public_data:
         return None
     network = classifier.network(objective)
-    like = rehearsed(network, objective, classifier.params, classifier.image).prepared
+    like = on_stand_in(network, objective, classifier.params, classifier.image).prepared
     return filled({"prepared": like}, with_named_fisher(saved.arrays, network))["prepared"]

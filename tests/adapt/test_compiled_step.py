@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from dptta_jax.adapt.runner import put_batch
 from dptta_jax.classifier import Classifier
+from dptta_jax.devices.programs import put_batch
 from dptta_jax.methods.registry import METHODS
 from dptta_jax.models.loading import load_model
 from tests.helpers import Driver, random_images, toy_method, toy_predict, toy_with

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dptta_jax.adapt.health import Sample, assess
+from dptta_jax.health.assessment import Sample, assess
 
 
 def stream(classes, source_accuracy, length=64):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dptta_jax.adapt.preparing import in_batches
+from dptta_jax.calibration.public import in_batches
 from dptta_jax.classifier import Classifier
 from dptta_jax.methods.entropies import entropy
 from dptta_jax.methods.registry import METHODS

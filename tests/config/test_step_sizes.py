@@ -6,13 +6,13 @@ import optax
 import pytest
 
 from dptta_jax import Adapter, UserError
-from dptta_jax.adapt import health
-from dptta_jax.adapt.gauge import Gauge, gauge
 from dptta_jax.adapt.modes import MODES
-from dptta_jax.adapt.preparing import in_batches
+from dptta_jax.calibration.gradient_norms import GradientNorms, gradient_norms
+from dptta_jax.calibration.public import in_batches
 from dptta_jax.config.recipe import Survey, make_recipe
 from dptta_jax.config.schema import Config
 from dptta_jax.config.step_sizes import step_sizes
+from dptta_jax.health import assessment as health
 from dptta_jax.methods.entropies import entropy, margin
 from dptta_jax.methods.records import Objective
 from dptta_jax.methods.registry import METHODS
@@ -20,15 +20,15 @@ from dptta_jax.models.hub import PAPER_MODEL
 from dptta_jax.running.plan import Planner
 from tests.helpers import TOY, TOY_CLASSIFIER, TOY_NAMES, TOY_PARAMS, random_images, toy_logits, toy_predict
 
-GAUGE, TENT = Gauge(50.0, 8.0, 38_400), Objective(entropy)
+NORMS, TENT = GradientNorms(50.0, 8.0, 38_400), Objective(entropy)
 
 
-def recipe(measured=GAUGE, **fields):
+def recipe(measured=NORMS, **fields):
     config = Config().updated({"model": "mine", "data.source": "folder"} | fields)
     return make_recipe(config, 1000, survey=Survey(lambda _: measured, True, True))
 
 
-def sizes(steps, objective=TENT, measured=GAUGE, **fields):
+def sizes(steps, objective=TENT, measured=NORMS, **fields):
     return step_sizes(Config().updated(fields), objective, measured, steps)
 
 
@@ -53,7 +53,7 @@ def test_it_is_capped_without_noise_and_on_a_calm_model_and_follows_the_optimize
     free = sizes(1000, mode="clip")
     assert sizes(1000, noise_multiplier=1e-3)[:2] == free[:2] and "drift" in free.reasons
     assert sizes(4000, mode="clip").learning_rate == pytest.approx(free.learning_rate / 2, rel=0.05)
-    calm, calmer = (sizes(1000, measured=GAUGE._replace(sensitivity=value), mode="clip") for value in (3, 0.01))
+    calm, calmer = (sizes(1000, measured=NORMS._replace(margin_scale=value), mode="clip") for value in (3, 0.01))
     assert calm.learning_rate == calmer.learning_rate > free.learning_rate
     slow = dataclasses.replace(TENT, optimizer=optax.sgd(0.1))
     assert sizes(1000, slow, mode="clip").learning_rate == pytest.approx(100 * free.learning_rate, rel=0.05)
@@ -67,14 +67,14 @@ def test_it_replaces_another_models_preset_and_no_other():
         recipe(learning_rate="automatic")
 
 
-def test_the_gauge_is_the_mean_length_of_the_gradients_on_the_public_images():
+def test_calibration_gives_the_mean_length_of_the_gradients_on_the_public_images():
     images = random_images(3)
 
     def length(loss):
         gradient = jax.grad(lambda theta, image: loss(toy_logits(theta, image)))
         return np.linalg.norm(jax.jit(jax.vmap(gradient, (None, 0)))(TOY.source, images), axis=1).mean()
 
-    found = gauge(TOY, TENT, TOY_PARAMS, TOY_CLASSIFIER.image, in_batches(images, 2))
+    found = gradient_norms(TOY, TENT, TOY_PARAMS, TOY_CLASSIFIER.image, in_batches(images, 2))
     assert found == pytest.approx((length(margin), length(entropy), 12), rel=1e-4)
 
 
@@ -86,9 +86,9 @@ def test_a_predict_of_your_own_needs_public_images_for_it():
 def test_it_reads_no_private_image_and_a_stored_run_keeps_its_step_sizes(tiny, monkeypatch):
     def measure(network, objective, params, image, public):
         assert public is None
-        return GAUGE
+        return NORMS
 
-    monkeypatch.setattr("dptta_jax.build.gauge", measure)
+    monkeypatch.setattr("dptta_jax.build.gradient_norms", measure)
     config = Config().updated(tiny | {"learning_rate": None, "clip_norm": None})
     fresh = Planner().trial(config)
     rate, clip = fresh.recipe.hyper[:2]

@@ -10,7 +10,7 @@ from dptta_jax.adapt import guard
 from dptta_jax.adapt.adaptation import Current
 from dptta_jax.config.recipe import Survey, make_recipe
 from dptta_jax.config.schema import Config
-from dptta_jax.methods.auto import Calibration, Tiers, auto, shares, slope
+from dptta_jax.methods.auto.gradient import Calibration, Tiers, auto, shares, slope
 from dptta_jax.methods.records import Method
 from tests import helpers
 from tests.helpers import TOY, TOY_NAMES, TOY_PARAMS, Driver, random_images, toy_method, toy_predict
@@ -27,7 +27,7 @@ def guarded_tent():
 def stretch_matrix(travelled):
     def stretch(vector):
         tensors = {"a.weight": vector[:5], "b.weight": vector[5:8], "b.bias": vector[8:]}
-        found = auto(10).objective.steering.stretch(tensors, Calibration(SCALES, Tiers(1.0, 1.0, 1.0)), travelled)
+        found = auto(10).objective.preconditioner.apply(tensors, Calibration(SCALES, Tiers(1.0, 1.0, 1.0)), travelled)
         return jax.numpy.concatenate([found[name] for name in tensors])
 
     return jax.vmap(stretch)(np.eye(11, dtype=np.float32))
@@ -70,10 +70,10 @@ def test_the_witnesses_take_turns_and_a_method_reads_their_mean_as_the_blank(bat
 
 def test_likeness_falls_for_a_collapse_and_for_noise_but_not_for_confidence():
     source, noise = RNG.standard_normal((2, 8, 100))
-    assert guard.likeness(source, 5 * source + 3) == pytest.approx(1, rel=1e-4)
-    assert guard.likeness(source, source + noise) > 2 * guard.LEAST_LIKENESS
+    assert guard.similarity(source, 5 * source + 3) == pytest.approx(1, rel=1e-4)
+    assert guard.similarity(source, source + noise) > 2 * guard.LEAST_SIMILARITY
     for ruined in (source + 100 * np.eye(100)[3], noise, np.nan * source):
-        assert not guard.likeness(source, ruined) >= guard.LEAST_LIKENESS
+        assert not guard.similarity(source, ruined) >= guard.LEAST_SIMILARITY
 
 
 @pytest.mark.parametrize("mode", ["dp", "clip"])

@@ -5,9 +5,9 @@ from scipy.fft import dctn, idctn
 from scipy.ndimage import gaussian_filter
 
 from dptta_jax import Adapter, UserError
-from dptta_jax.adapt.made_up import dead_leaves
+from dptta_jax.calibration.synthetic import dead_leaves
 from dptta_jax.methods.equaliser import equaliser, log_powers, suits
-from dptta_jax.methods.given import Anatomy, Example, Public
+from dptta_jax.methods.inputs import Anatomy, Example, Public
 from tests.helpers import TOY_NAMES, TOY_PARAMS, random_images, toy_predict
 
 PHOTOS = np.float32(dead_leaves(64, 64, 32))
@@ -69,7 +69,7 @@ def test_it_suits_a_vits_patches_and_not_a_resnets_or_a_swins_stem():
     assert [suits((8, 3, k, k), (side, side, 3)) for k, side in sizes] == [True, True, True, False, False]
 
 
-def test_made_up_images_have_about_the_spectrum_of_photos():
+def test_synthetic_images_have_about_the_spectrum_of_photos():
     photos = [0.35, -0.8, -1.8, -2.5, -3.5, -4.45, -5.7, -7.0]  # luma's rings, over 200 photos at 112 and 224 pixels
     found = jax.jit(jax.vmap(lambda image: log_powers(image, (3, 16, 16))))(dead_leaves(112, 112, 16)).mean(0)
     np.testing.assert_allclose(found[:8], photos, atol=0.4)

@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from dptta_jax.adapt.mesh import mesh_for
+from dptta_jax.devices.mesh import mesh_for
 from tests import helpers
 
 

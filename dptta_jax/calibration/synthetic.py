@@ -1,4 +1,4 @@
-"""Made-up images with the spectrum of photos, for when no public images are named.
+"""Synthetic images with the spectrum of photos, for when no public images are named.
 
 They follow the dead leaves model (Lee, Mumford and Huang, 2001): flat shapes of every size that hide each other.
 """

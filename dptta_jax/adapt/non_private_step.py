@@ -9,8 +9,10 @@ import optax
 
 from dptta_jax.adapt.adaptation import Adaptation, Current, moved_uphill
 from dptta_jax.adapt.gradients import Gradient, filtered_gradient, lazy_filtered_gradient, within_limits
-from dptta_jax.adapt.microbatch import map_in_slices
-from dptta_jax.adapt.state import DATA_AXIS, Batch, Batching, Hyper, Info, Learner, Step, image_keys
+from dptta_jax.adapt.state import Batching, Hyper, Info, Learner, Step, image_keys
+from dptta_jax.devices.mesh import DATA_AXIS
+from dptta_jax.devices.microbatch import map_in_slices
+from dptta_jax.devices.programs import Batch
 from dptta_jax.methods.records import KEEP_ALL, Selection
 from dptta_jax.privacy.clipping import ClippedSum, clip, clipped_sum
 from dptta_jax.privacy.devices import psum_once
@@ -18,30 +20,30 @@ from dptta_jax.privacy.transforms import clip_per_example
 from dptta_jax.trees import PyTree
 
 
-class OpenState(NamedTuple):
+class NonPrivateState(NamedTuple):
     learner: Learner
     memory: PyTree
 
 
 def source_step(adaptation: Adaptation, batching: Batching) -> Step:
-    def step(state: OpenState, params: PyTree, hyper: Hyper, batch: Batch) -> tuple[OpenState, Info]:
+    def step(state: NonPrivateState, params: PyTree, hyper: Hyper, batch: Batch) -> tuple[NonPrivateState, Info]:
         forward = functools.partial(adaptation.network.output, params, {})
         logits = map_in_slices(forward, (batch.images,), batching.microbatch).logits
         none, unknown = jnp.zeros_like(batch.real), jnp.full(len(batch.real), jnp.nan, jnp.float32)
         return state, Info(logits, none, none, unknown, unknown)
 
-    return Step(lambda key: OpenState(adaptation.start(), ()), step, lambda state: state)
+    return Step(lambda key: NonPrivateState(adaptation.start(), ()), step, lambda state: state)
 
 
-def open_step(adaptation: Adaptation, selection: Selection, batching: Batching, mode: str) -> Step:
+def non_private_step(adaptation: Adaptation, selection: Selection, batching: Batching, mode: str) -> Step:
     objective = adaptation.objective
     skips_rejected = batching.microbatch == 1 and selection is not KEEP_ALL and objective.loss is not None
     gradient = lazy_filtered_gradient if skips_rejected else filtered_gradient
 
-    def fresh(_: PyTree = None) -> OpenState:
-        return OpenState(adaptation.start(), selection.init())
+    def fresh(_: PyTree = None) -> NonPrivateState:
+        return NonPrivateState(adaptation.start(), selection.init())
 
-    def step(state: OpenState, params: PyTree, hyper: Hyper, batch: Batch) -> tuple[OpenState, Info]:
+    def step(state: NonPrivateState, params: PyTree, hyper: Hyper, batch: Batch) -> tuple[NonPrivateState, Info]:
         learner, memory = state
         current, keys = Current(adaptation, params, learner), image_keys(hyper, learner, batch)
 
@@ -70,7 +72,7 @@ def open_step(adaptation: Adaptation, selection: Selection, batching: Batching, 
         learner = adaptation.advance(learner, hyper, delta, means, [jnp.float32(0)] * len(means))
         learner = adaptation.guarded(learner, params, batching.batch_size)
         memory = optax.tree.where(kept > 0, selection.update(memory, observed), memory)
-        state = optax.tree.where(selection.collapsed(memory), fresh(), OpenState(learner, memory))
+        state = optax.tree.where(selection.collapsed(memory), fresh(), NonPrivateState(learner, memory))
         return state, Info(first.output.logits, grads.kept, grads.kept & clipped, grads.loss, grads.norm)
 
     return Step(fresh, step, fresh)

@@ -1,4 +1,4 @@
-"""Runs an objective's `prepare`, and starts its statistics, on public images or on made-up ones."""
+"""Runs an objective's `prepare`, and starts its statistics, on public images or on synthetic ones."""
 
 import functools
 import itertools
@@ -13,14 +13,13 @@ from jax.sharding import Mesh
 from dptta_jax.adapt.adaptation import Adaptation, Current, Prepared
 from dptta_jax.adapt.dynamics import dynamics_of
 from dptta_jax.adapt.guard import WITNESSES, Witnesses, logits_at
-from dptta_jax.adapt.made_up import dead_leaves
-from dptta_jax.adapt.mesh import BY_IMAGE, REPLICATED
-from dptta_jax.adapt.microbatch import map_in_slices
 from dptta_jax.adapt.network import Network
-from dptta_jax.adapt.runner import compile_sharded, put_batch
-from dptta_jax.adapt.state import DATA_AXIS, Batch
+from dptta_jax.calibration.synthetic import dead_leaves
+from dptta_jax.devices.mesh import BY_IMAGE, DATA_AXIS, REPLICATED
+from dptta_jax.devices.microbatch import map_in_slices
+from dptta_jax.devices.programs import Batch, compile_sharded, put_batch
 from dptta_jax.errors import UserError
-from dptta_jax.methods.given import FEW, OfOneImage, Public
+from dptta_jax.methods.inputs import FEW, OfOneImage, Public
 from dptta_jax.methods.records import Objective
 from dptta_jax.output import Output
 from dptta_jax.privacy.devices import psum_once
@@ -30,7 +29,7 @@ Batches = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]  # images, and w
 _UNUSABLE = "None of the public images could be used. Give readable, clean images as public_data."
 
 
-def made_up_images(image: jax.ShapeDtypeStruct, count: int = FEW) -> np.ndarray:
+def synthetic_images(image: jax.ShapeDtypeStruct, count: int = FEW) -> np.ndarray:
     """From 0 to 255. Any shape that is no picture's gets random textures, whose amplitude falls with the frequency."""
     if len(image.shape) == 3 and image.shape[2] in (1, 3):
         return dead_leaves(*image.shape[:2], count)[..., : image.shape[2]].astype(image.dtype)
@@ -57,7 +56,7 @@ def public_view(
 ) -> Public:
     """`params` are on `mesh`. Without `batches`, the images are made up."""
 
-    read = batches or (lambda: in_batches(made_up_images(image), FEW)())
+    read = batches or (lambda: in_batches(synthetic_images(image), FEW)())
 
     def first(count: int) -> np.ndarray:
         usable = (one for images, real in read() for one in images[real])
@@ -107,7 +106,7 @@ def _witnesses(public: Public, network: Network, params: PyTree) -> Witnesses:
     """They are public images only where the range of the pixels is not known, so that none can be made up."""
     images = public.first(WITNESSES)
     if images.dtype == np.uint8:
-        images = made_up_images(jax.ShapeDtypeStruct(images.shape[1:], np.uint8))[:WITNESSES]
+        images = synthetic_images(jax.ShapeDtypeStruct(images.shape[1:], np.uint8))[:WITNESSES]
     return Witnesses(images, jax.jit(functools.partial(logits_at, network))(params, network.source, images))
 
 

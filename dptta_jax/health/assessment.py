@@ -10,7 +10,7 @@ import numpy as np
 from dptta_jax.adapt.dynamics import dynamics_of
 from dptta_jax.adapt.release import gradient_weight
 from dptta_jax.adapt.state import Hyper
-from dptta_jax.methods.entropies import LEAST_SENSITIVITY
+from dptta_jax.methods.entropies import LEAST_MARGIN_SCALE
 from dptta_jax.methods.records import Objective
 
 ONE_IN = 16  # the share of images that the source model predicts too
@@ -70,7 +70,7 @@ def piled_up_noise(
     if not (hyper.noise_multiplier and objective.learns and steps):
         return 0.0
     unit = hyper.learning_rate * hyper.clip_norm * hyper.noise_multiplier / batch_size / gradient_weight(objective)
-    unit /= LEAST_SENSITIVITY if objective.steering else 1  # a bound: its η is in nats
+    unit /= LEAST_MARGIN_SCALE if objective.preconditioner else 1  # a bound: its η is in nats
     return unit * dynamics_of(objective).piled_up_noise(noise, steps, horizon)
 
 

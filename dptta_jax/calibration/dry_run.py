@@ -1,4 +1,4 @@
-"""Tries a user's own method on made-up images, so that a fault shows before any budget is spent.
+"""Tries a user's own method on synthetic images, so that a fault shows before any budget is spent.
 
 The model is a stand-in with the real one's tensors and shapes. It compiles in a moment, and its answers run from
 unsure to very sure, so that a method with a threshold is not taken for one that never learns.
@@ -13,10 +13,10 @@ import numpy as np
 
 from dptta_jax.adapt.adaptation import Adaptation, Current
 from dptta_jax.adapt.gradients import image_gradient
-from dptta_jax.adapt.mesh import mesh_for
 from dptta_jax.adapt.network import Network
-from dptta_jax.adapt.preparing import joined, made_up_images, prepare, public_view
 from dptta_jax.adapt.state import Hyper
+from dptta_jax.calibration.public import joined, prepare, public_view, synthetic_images
+from dptta_jax.devices.mesh import mesh_for
 from dptta_jax.errors import UserError, first_line
 from dptta_jax.methods.records import Objective
 from dptta_jax.output import Output
@@ -25,7 +25,7 @@ from dptta_jax.trees import PyTree, named_leaves
 _IMAGES = 48
 
 
-def rehearsed(network: Network, objective: Objective, params: PyTree, image: jax.ShapeDtypeStruct) -> Adaptation:
+def on_stand_in(network: Network, objective: Objective, params: PyTree, image: jax.ShapeDtypeStruct) -> Adaptation:
     """The objective on the stand-in. What it prepares has the right shapes, and meaningless values."""
     shapes = jax.eval_shape(lambda params, image: network.output(params, {}, image), params, image)
     stand_in = dataclasses.replace(network, predict=functools.partial(_stand_in, network.names, shapes))
@@ -43,16 +43,16 @@ def check_objective(network: Network, objective: Objective, params: PyTree, imag
         return jax.vmap(functools.partial(image_gradient, current, moved.theta + 0.1))(images, keys)[0]
 
     try:
-        adaptation = rehearsed(network, objective, params, image)
-        found = np.asarray(jax.jit(functools.partial(gradients, adaptation))(params, made_up_images(image, _IMAGES)))
+        adaptation = on_stand_in(network, objective, params, image)
+        found = np.asarray(jax.jit(functools.partial(gradients, adaptation))(params, synthetic_images(image, _IMAGES)))
     except UserError:
         raise
     except Exception as error:  # it is the user's own code
         mend = " Its loss must give a scalar for one image." * ("scalar-output" in str(error))
-        raise UserError(f"The method fails on a made-up image: {first_line(error)}{mend}") from error
+        raise UserError(f"The method fails on a synthetic image: {first_line(error)}{mend}") from error
     if objective.learns and not found[np.isfinite(found).all(1)].any():
         raise UserError(
-            "The method's gradient is zero or not finite on every made-up image, so it would learn noise alone. "
+            "The method's gradient is zero or not finite on every synthetic image, so it would learn noise alone. "
             "No gradient passes an argmax, a probe or a teacher: for a second view, use example_loss and example.model."
         )
 

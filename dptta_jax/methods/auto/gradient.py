@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from dptta_jax.methods.entropies import LEAST_SENSITIVITY, entropy, margin
-from dptta_jax.methods.given import FEW, Example, Public
-from dptta_jax.methods.records import Method, Objective, Steering, early_norms
+from dptta_jax.methods.entropies import LEAST_MARGIN_SCALE, entropy, margin
+from dptta_jax.methods.inputs import FEW, Example, Public
+from dptta_jax.methods.records import Method, Objective, Preconditioner, early_norms
 from dptta_jax.output import Output
 
 Tensors = dict[str, jax.Array]
@@ -47,7 +47,7 @@ def auto(num_classes: int) -> Method:
         prepare=_calibrate,
         pull=_PULL,
         needs_public_data=False,
-        steering=Steering(_stretch, _length),
+        preconditioner=Preconditioner(_precondition, _length),
         guard=True,
     )
     return Method(objective)
@@ -88,7 +88,7 @@ def _calibrate(public: Public) -> Calibration:
         factors = jnp.array([(gradient[name] * scale).sum() for name, scale in scales.items()])
         return Tiers(jnp.abs(factors.sum()), jnp.linalg.norm(factors), optax.tree.norm(gradient))
 
-    return Calibration(scales, Tiers(*np.float32(public.mean(sensitivities, FEW)).clip(LEAST_SENSITIVITY)))
+    return Calibration(scales, Tiers(*np.float32(public.mean(sensitivities, FEW)).clip(LEAST_MARGIN_SCALE)))
 
 
 def shares(travelled: jax.Array) -> Tiers:
@@ -98,17 +98,17 @@ def shares(travelled: jax.Array) -> Tiers:
     return Tiers(common, layers, (1 - common) * travelled / (_TO_VALUES + travelled))
 
 
-def _stretch(tensors: Tensors, calibration: Calibration, travelled: jax.Array) -> Tensors:
+def _precondition(tensors: Tensors, calibration: Calibration, travelled: jax.Array) -> Tensors:
     scales, sensitivities = calibration
     if not scales:
         return optax.tree.scale(1 / sensitivities.values, tensors)
     weights = Tiers(*(jnp.sqrt(share) / s for share, s in zip(shares(travelled), sensitivities, strict=True)))
     factors = {name: (tensors[name] * scale).sum() for name, scale in scales.items()}
     common = weights.common * sum(factors.values()) / (optax.tree.norm(scales) + 1e-12)
-    stretched = optax.tree.scale(weights.values, tensors)
+    preconditioned = optax.tree.scale(weights.values, tensors)
     for name, scale in scales.items():
-        stretched[name] += scale * (common + weights.layers * factors[name] / (jnp.linalg.norm(scale) + 1e-12))
-    return stretched
+        preconditioned[name] += scale * (common + weights.layers * factors[name] / (jnp.linalg.norm(scale) + 1e-12))
+    return preconditioned
 
 
 def _length(logits: jax.Array) -> jax.Array:

@@ -25,7 +25,7 @@ class Example(NamedTuple):
         public: what the objective's `prepare` returned.
         released: the state of the objective's `statistic`, from earlier steps alone.
         teacher: `teacher(image)` answers at the moving average of θ, with no gradient.
-        blank: the mean logits of made-up images, which show nothing, over the last few steps. It is None unless the
+        blank: the mean logits of synthetic images, which show nothing, over the last few steps. It is None unless the
             objective has a guard and the images are uint8.
     """
 
@@ -70,14 +70,14 @@ class Public:
         batch_means: `batch_means(function)` yields, for each batch, the mean of `function(model, image)` over the
             images for which it is finite, and their count.
         adapted: the tensors that adapt, by name, at their source values.
-        made_up: no public images were named, so these are random shapes with the spectrum of photos.
+        synthetic: no public images were named, so these are random shapes with the spectrum of photos.
         first: `first(count)` gives that many of the images, or all if there are fewer.
     """
 
     batch_means: Callable[[OfOneImage], Iterator[tuple[PyTree, int]]]
     adapted: dict[str, jax.Array] = dataclasses.field(repr=False)
     anatomy: Anatomy
-    made_up: bool
+    synthetic: bool
     first: Callable[[int], np.ndarray]
 
     def mean(self, function: OfOneImage, enough: float = math.inf) -> PyTree:

@@ -8,10 +8,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from dptta_jax.adapt.state import DATA_AXIS
 from dptta_jax.trees import PyTree
 
-TRIAL_AXIS = "trial"
+TRIAL_AXIS, DATA_AXIS = "trial", "data"
 REPLICATED, BY_TRIAL, BY_IMAGE = PartitionSpec(), PartitionSpec(TRIAL_AXIS), PartitionSpec(DATA_AXIS)
 
 

@@ -1,0 +1,1 @@
+"""Placing arrays on a mesh of devices, and compiling programs for it."""

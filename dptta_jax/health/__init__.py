@@ -1,0 +1,1 @@
+"""Whether adaptation has ruined the model, judged with no labels."""
