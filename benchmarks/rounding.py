@@ -8,7 +8,7 @@ import numpy as np
 
 from dptta_jax import clip_and_noise, clipped_sum, epsilon_for, noise_multiplier_for
 from dptta_jax.privacy.gaussian import GRID, normal_steps
-from dptta_jax.privacy.noise import MARGIN, correlate
+from dptta_jax.privacy.noise import DRIFT, MARGIN, correlate, drift_budget
 from dptta_jax.privacy.strategies import FOR_MOMENTUM
 
 VALUES = 38_400  # that Tent adapts in ViT-B/16
@@ -68,7 +68,7 @@ def sensitivity() -> None:
         print(f"One example's largest move of a sum of {batch}, over 2C: 1 {max(moves) - 1:+.1e}")
 
 
-def correlated(width: int = 1024) -> None:
+def correlated(width: int = 256) -> None:
     """The white noise that gives a neighbour the very same outputs. Its distance from the first is the true μ."""
 
     def step(buffers: tuple, inputs: tuple) -> tuple[tuple, jax.Array]:
@@ -77,19 +77,20 @@ def correlated(width: int = 1024) -> None:
         other = released + moved - correlate(FOR_MOMENTUM, 0 * white, buffers[1])[0]
         return (first, correlate(FOR_MOMENTUM, other, buffers[1])[1]), other - white
 
-    for steps in (781, 11_715):
+    for steps in (781, 11_715, 32_768):
         white = np.float32(np.round(np.random.default_rng(0).standard_normal((steps, width)) / GRID))
         found, drifts = [], []
         for epsilon in BUDGETS:
-            mu, moved = 2 / noise_multiplier_for(epsilon), np.zeros_like(white)
-            shift = round(mu / (MARGIN * FOR_MOMENTUM.column_norm(steps) * VALUES**0.5 * GRID))
-            moved[0] = shift
+            sigma, moved = noise_multiplier_for(epsilon), np.zeros_like(white)
+            scale = MARGIN * FOR_MOMENTUM.column_norm(steps) * float(drift_budget(steps, VALUES, sigma)[1])
+            shift = 2 / (sigma * scale * VALUES**0.5 * GRID)
+            moved[0] = whole = round(shift)
             apart = np.float64(jax.lax.scan(step, (jnp.zeros((4, width)),) * 2, (white, moved))[1])
-            excess = np.linalg.norm(apart) / (shift * width**0.5 * FOR_MOMENTUM.column_norm(steps))
-            drifts.append(np.sqrt(np.mean((apart - shift * FOR_MOMENTUM.column(steps)[:, None]) ** 2)) * GRID)
-            found.append(f"{epsilon_for(2 * MARGIN / (mu * excess)):.4f}")
+            mu = np.linalg.norm(apart) * shift / whole * GRID * (VALUES / width) ** 0.5
+            drifts.append(np.mean((apart - whole * FOR_MOMENTUM.column(steps)[:, None]) ** 2) * GRID**2)
+            found.append(f"{epsilon_for(2 / mu):.4f}")
         print(f"ε with correlated noise over {steps:,} steps, for a stated {BUDGETS}: {', '.join(found)}")
-        print(f"The recursion's own drift, for each value and step: {max(drifts):.1e} standard deviations")
+        print(f"The drift in μ² for each value and step: {max(drifts):.1e}, where {DRIFT:.1e} is paid for")
 
 
 def cost(repeats: int = 200) -> None:

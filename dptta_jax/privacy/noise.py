@@ -15,6 +15,12 @@ PyTree = Any
 
 MARGIN = 1 + 2.0**-11  # on the noise, for what float32 rounding in clipping and summing adds to the sensitivity
 
+# Correlated noise is rounded, and rounds differently on a neighbouring stream. That adds to μ² at every later step of
+# the noise epoch. benchmarks/rounding.py measures how much.
+DRIFT = gaussian.GRID**2  # paid for each value and step
+_MAX_DRIFT_SHARE = 1 / 8  # of μ². A noise epoch ends before its drift costs more
+_DEFAULT_EPOCH = 2**15  # steps, where the run's length is not known
+
 
 class NoiseState(NamedTuple):
     """As sensitive as the data: keep it out of logs and of anything that is released."""
@@ -28,8 +34,25 @@ class NoiseState(NamedTuple):
 
 
 def start_epoch(strategy: Strategy, key: jax.Array, like: PyTree) -> NoiseState:
-    buffers = strategy.inverse().init_multiply(_zeros(like)) if strategy.decays else ()
+    buffers = strategy.streaming().init_multiply(_zeros(like)) if strategy.decays else ()
     return NoiseState(key, buffers, jnp.int32(0))
+
+
+def add_noise(
+    strategy: Strategy, steps: Any, state: NoiseState, total: PyTree, clip_norm: jax.Array, sigma: jax.Array
+) -> tuple[PyTree, NoiseState]:
+    """One step's release of a clipped sum. `steps` is the length of the run, or None if it is not known."""
+    epoch, scale = drift_budget(steps, optax.tree.size(total), sigma) if strategy.decays else (None, 1.0)
+    drawn, state = draw(strategy, epoch, state, total)
+    return noised(total, drawn, clip_norm, sigma * strategy.column_norm(steps) * scale), state
+
+
+def drift_budget(steps: Any, values: int, sigma: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The longest noise epoch, and the factor on the noise that pays for its drift within μ = 2/σ."""
+    steps = jnp.float32(_DEFAULT_EPOCH if steps is None else steps)
+    share_of_a_step = DRIFT * values * (sigma / 2) ** 2
+    epoch = jnp.clip(jnp.floor(_MAX_DRIFT_SHARE / share_of_a_step), 1, steps)  # one step alone has no drift
+    return epoch, jax.lax.rsqrt(1 - jnp.minimum(share_of_a_step * steps, _MAX_DRIFT_SHARE))
 
 
 class Draw(NamedTuple):
@@ -40,7 +63,7 @@ class Draw(NamedTuple):
 
 
 def draw(strategy: Strategy, steps: Any, state: NoiseState, like: PyTree) -> tuple[Draw, NoiseState]:
-    """This step's M⁻¹ξ."""
+    """This step's M⁻¹ξ. The noise epoch ends after `steps` steps."""
     flat, unravel = ravel_pytree(_zeros(like))
     *drawn, key = gaussian.sample(state.key, flat.size)
     white, uniforms = map(unravel, drawn)
@@ -49,7 +72,6 @@ def draw(strategy: Strategy, steps: Any, state: NoiseState, like: PyTree) -> tup
     noise, buffers = correlate(strategy, white, state.buffers)
     count = optax.safe_increment(state.steps)
     if steps is not None:
-        # s covers `steps` steps and no more, so a longer run goes on in a new epoch.
         ended = count >= steps
         buffers, count = jax.tree.map(lambda leaf: jnp.where(ended, 0, leaf), (buffers, count))
     return Draw(noise, uniforms), NoiseState(key, buffers, count)
@@ -59,11 +81,12 @@ def correlate(strategy: Strategy, white: PyTree, buffers: PyTree) -> tuple[PyTre
     """One step of M⁻¹, on whole grid steps."""
     # The decays are too near 1 for an accelerator's default matmul precision.
     with jax.default_matmul_precision("highest"):
-        advance = strategy.inverse().multiply_next
+        advance = strategy.streaming().multiply_next
         earlier, _ = advance(optax.tree.zeros_like(white), buffers)
-        _, buffers = advance(optax.tree.scale(gaussian.GRID, white), buffers)
-    # Rounded apart from the new noise, so that it shifts that along the grid and leaves no gaps.
-    return jax.tree.map(lambda new, old: new + jnp.round(old / gaussian.GRID), white, earlier), buffers
+        # Rounded apart from the new noise, so that it shifts that along the grid and leaves no gaps.
+        noise = jax.tree.map(lambda new, old: new - jnp.round(old / gaussian.GRID), white, earlier)
+        # The buffers take the noise as it is added. Its rounding then stays in its own step, and M does not amplify it.
+        return noise, advance(optax.tree.scale(gaussian.GRID, noise), buffers)[1]
 
 
 @jax.jit

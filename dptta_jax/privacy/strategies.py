@@ -41,12 +41,12 @@ class Strategy:
             return jnp.sqrt(1 - (limits * jnp.expm1((steps - 1) * np.log(ratios))).sum()).astype(jnp.float32)
         return math.sqrt(1 + (limits * (1 - ratios ** (steps - 1))).sum())
 
-    def inverse(self) -> Any:
-        """M⁻¹ as one of jax-privacy's streaming matrices."""
+    def streaming(self) -> Any:
+        """M as one of jax-privacy's streaming matrices."""
         from jax_privacy.matrix_factorization.buffered_toeplitz import BufferedToeplitz  # slow to import
 
         decays, scales = self._as_run(np.float32)
-        return BufferedToeplitz(buf_decay=decays, output_scale=scales).inverse_as_streaming_matrix()
+        return BufferedToeplitz(buf_decay=decays, output_scale=scales).as_streaming_matrix()
 
     def repeat_cost(self, appearances: int, min_gap: int, steps: int) -> float:
         """The factor on μ for a record seen `appearances` times in one noise epoch, `min_gap` or more steps apart."""
@@ -54,11 +54,13 @@ class Strategy:
             return float(appearances)
         if not self.decays:
             return math.sqrt(appearances)
-        from jax_privacy.matrix_factorization.toeplitz import minsep_sensitivity_squared
-
-        with jax.enable_x64():
-            squared = float(minsep_sensitivity_squared(self.column(steps), min_gap, appearances))
-        return math.sqrt(squared) / self.column_norm(steps)
+        # Entries fall down a column, so the worst record comes as early and as often as it may (McMahan et al., 2024).
+        # jax-privacy computes this on a device, in a float64 that a TPU lacks.
+        column, total = self.column(steps), np.zeros(steps)
+        for start in range(0, steps, min_gap)[:appearances]:
+            total[start:] += column[: steps - start]
+        # No less than in separate noise epochs, since the noise may start one early.
+        return max(float(np.linalg.norm(total)) / self.column_norm(steps), math.sqrt(appearances))
 
     def piled_up_noise(self, steps: int, momentum: float = 0.0, pull: float = 0.0) -> float:
         """The RMS, over an epoch, of the noise in the parameters of SGD, in units of σ·C·η / (B·(1 − momentum))."""

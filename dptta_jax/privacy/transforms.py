@@ -1,5 +1,6 @@
 """The optax transforms: per-example gradients in, their clipped (and noised) mean out."""
 
+import functools
 import numbers
 import warnings
 from collections.abc import Hashable
@@ -13,7 +14,7 @@ from jax.typing import ArrayLike
 from dptta_jax.privacy import devices, hints, hosts, keys, misuse
 from dptta_jax.privacy.checks import check_noise_fits, check_number
 from dptta_jax.privacy.clipping import ClippedSum, PyTree, clipped_sum
-from dptta_jax.privacy.noise import NoiseState, draw, noised, start_epoch
+from dptta_jax.privacy.noise import NoiseState, add_noise, start_epoch
 from dptta_jax.privacy.strategies import Strategy, strategy_for
 
 
@@ -113,16 +114,14 @@ def clip_and_noise(
         state = state._replace(key=hosts.agree_at_update(state.key, summed.total, axis_name))
         devices.check_noise_is_not_shared(summed.total, state.key)
 
-        def add_noise(strategy: Strategy, steps: Any, state: NoiseState) -> tuple[PyTree, NoiseState]:
-            drawn, state = draw(strategy, steps, state, summed.total)
-            multiplier = _before_rounding(noise_multiplier) * strategy.column_norm(steps)
-            # A sum that was clipped more loosely than this transform's C gets the noise that it needs.
-            return noised(summed.total, drawn, summed.clip_norm, multiplier), state
-
+        # A sum that was clipped more loosely than this transform's C gets the noise that it needs.
+        release = functools.partial(
+            add_noise, total=summed.total, clip_norm=summed.clip_norm, sigma=_before_rounding(noise_multiplier)
+        )
         if hinted or isinstance(state.buffers, hints.HintedBuffers):
-            total, state = hints.as_hinted(add_noise, hints.with_hints(state, steps, momentum))
+            total, state = hints.as_hinted(release, hints.with_hints(state, steps, momentum))
         else:
-            total, state = add_noise(strategy, steps, state)
+            total, state = release(strategy, steps, state)
         return jax.tree.map(lambda leaf: leaf / summed.slots, total), state
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -10,7 +10,7 @@ from dptta_jax.auditing.verdict import claimed_epsilon, is_violation
 from dptta_jax.config.recipe import make_recipe
 from dptta_jax.config.schema import Config
 from dptta_jax.methods.registry import METHODS
-from dptta_jax.privacy import clipping, keys, noise, transforms
+from dptta_jax.privacy import clipping, keys, noise
 
 
 def audited(runs, **fields):
@@ -46,17 +46,16 @@ def test_finds_nothing_where_there_is_next_to_nothing():
 
 
 def halved_noise(patch):
-    def draw(*given):
-        drawn, state = noise.draw(*given)
+    def draw(*given, real=noise.draw):
+        drawn, state = real(*given)
         return drawn._replace(noise=jax.tree.map(lambda x: x / 2, drawn.noise)), state
 
-    patch.setattr(transforms, "draw", draw)
+    patch.setattr(noise, "draw", draw)
 
 
 def replayed_each_step(patch):
-    patch.setattr(
-        transforms, "draw", lambda strategy, steps, state, like: (noise.draw(strategy, steps, state, like)[0], state)
-    )
+    draw = noise.draw
+    patch.setattr(noise, "draw", lambda strategy, steps, state, like: (draw(strategy, steps, state, like)[0], state))
 
 
 def replayed_each_run(patch):

@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax_privacy.matrix_factorization.toeplitz import minsep_sensitivity_squared
 from scipy.linalg import toeplitz
 
 from dptta_jax import clip_and_noise, epsilon_for
+from dptta_jax.privacy import gaussian
 from dptta_jax.privacy.repeats import repeat_cost
 from dptta_jax.privacy.strategies import FOR_MOMENTUM, FOR_PLAIN_SGD, INDEPENDENT
 
@@ -48,6 +50,41 @@ def test_a_long_run_in_float32_follows_the_strategy_exactly():
     np.testing.assert_allclose(recovered, white, atol=5e-3)
 
 
+@pytest.mark.parametrize(("sigma", "hint"), [(2500.0, None), (500.0, 3000), (9000.0, 3000)])
+def test_mu_holds_with_the_drift_of_float32(monkeypatch, sigma, hint):
+    """Finds the white noise under which a neighbouring stream has the very same outputs. Its distance is the true μ.
+
+    The drift's share of μ² grows with values · steps · σ², so a huge σ stands for a long stream on a real model.
+    """
+    steps, width = 3000, 64
+    monkeypatch.setattr(gaussian, "sample", lambda white, _: (white, jnp.full(width, 0.5), white))  # key = noise
+    tx = clip_and_noise(1.0, sigma, 0, "correlated", steps=hint, momentum=0.9)
+
+    def release(white, grad, state):
+        return tx.update(grad[None], state._replace(key=white))
+
+    def step(states, inputs):
+        white, grad = inputs
+        zero, one, minus = (jnp.full(width, value) for value in (0.0, 1.0, -1.0))
+        grid = (release(one, zero, start)[0] - release(minus, zero, start)[0]) / 2
+        output, first = release(white, grad, states[0])
+        other = jnp.round(output / grid) - jnp.round(release(zero, -grad, states[1])[0] / grid)
+        return (first, release(other, -grad, states[1])[1]), other - white
+
+    start = tx.init(jnp.zeros(width))._replace(key=jnp.zeros(width))
+    white = np.float32(np.round(np.random.default_rng(0).standard_normal((steps, width)) / gaussian.GRID))
+    grads = np.zeros_like(white)
+    grads[0] = width**-0.5
+    mu = np.linalg.norm(np.float64(jax.lax.scan(step, (start, start), (white, grads))[1])) * gaussian.GRID
+    assert 0.6 * 2 / sigma < mu <= 2 / sigma
+
+
+def test_an_endless_stream_starts_new_noise_epochs():
+    tx = clip_and_noise(1.0, SIGMA, 0, "correlated")
+    state = tx.update(jnp.zeros((1, 3)), tx.init(jnp.zeros(3))._replace(steps=jnp.int32(10**6)))[1]
+    assert state.steps == 0 and not state.buffers.any()
+
+
 def test_later_noise_cancels_earlier_noise():
     piled_up = np.sqrt(np.mean(emitted(781, 300, noise="correlated", steps=781).cumsum(0) ** 2)) / SIGMA
     assert piled_up == pytest.approx(3.0, rel=0.05)
@@ -85,6 +122,15 @@ def test_rule_7_the_bound_covers_the_exact_cost_of_any_pattern(strategy, seed):
     matrix = toeplitz(strategy.column(20), np.zeros(20)) / strategy.column_norm(20)
     exact = max(np.linalg.norm(matrix @ (records == record).sum(1)) for record in range(40))
     assert exact <= repeat_cost([records], strategy) * (1 + 1e-9)
+
+
+@pytest.mark.parametrize("run", [(5, 20, 100), (3, 7, 100), (9, 30, 100)])
+def test_rule_7_repeats_are_priced_as_jax_privacy_does_and_on_no_device(run):
+    appearances, gap, steps = run
+    squared = minsep_sensitivity_squared(np.float32(FOR_MOMENTUM.column(steps)), gap, appearances)
+    with jax.transfer_guard("disallow_explicit"):
+        cost = FOR_MOMENTUM.repeat_cost(*run)
+    assert cost == pytest.approx(max(squared**0.5 / FOR_MOMENTUM.column_norm(steps), appearances**0.5), rel=1e-5)
 
 
 def test_rule_7_twice_in_one_batch_costs_double():
