@@ -130,7 +130,7 @@ def test_rule_7_repeats_are_priced_as_jax_privacy_does_and_on_no_device(run):
     squared = minsep_sensitivity_squared(np.float32(FOR_MOMENTUM.column(steps)), gap, appearances)
     with jax.transfer_guard("disallow_explicit"):
         cost = FOR_MOMENTUM.repeat_cost(*run)
-    assert cost == pytest.approx(max(squared**0.5 / FOR_MOMENTUM.column_norm(steps), appearances**0.5), rel=1e-5)
+    assert cost**2 == pytest.approx(max(float(squared) / FOR_MOMENTUM.column_norm(steps) ** 2, appearances), rel=1e-5)
 
 
 def test_rule_7_twice_in_one_batch_costs_double():
