@@ -50,7 +50,8 @@ class Classifier:
 
 
 def class_index(model: Model) -> ClassIndex:
-    return ClassIndex(model.num_classes, model.layout.label_names)
+    from_transformers = "model_type" in model.layout.files.get("config.json", {})  # its data sets sort as text
+    return ClassIndex(model.num_classes, model.layout.label_names, sorting="torchvision" if from_transformers else None)
 
 
 def chosen_tensors(objective: Objective, params: PyTree, model: Model | None) -> list[str]:

@@ -2,17 +2,19 @@
 
 import csv
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 
 from dptta_jax.errors import UserError
 
 Row = tuple[int, list[str]]  # its line number, and its cells
 # Among all that the library knows, a short Western file is as likely to be taken for Central European.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "cp1251", "cp932"]
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1251", "cp932"]
+_MAX_BYTES = 2**29
 _ROWS_SAMPLED = 200
 UNCLOSED = "an unclosed quote"
 
@@ -28,17 +30,19 @@ def column_name(cell: str) -> str:
 
 def read_text(path: Path) -> str:
     try:
-        data = path.expanduser().read_bytes()
+        with path.expanduser().open("rb") as file:
+            too_long = os.fstat(file.fileno()).st_size > _MAX_BYTES
+            data = b"" if too_long else file.read(_MAX_BYTES + 1)  # a pipe has no size
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UserError(f"{path} is a workbook, not text. Save it as CSV.")
-    readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=2, preemptive_behaviour=False)
-    # They come likeliest first, but bytes are never valid UTF-8 by chance.
-    found = min(readings, key=lambda reading: "utf_8" not in reading.could_be_from_charset, default=None)
-    if found is None:
+    if too_long or len(data) > _MAX_BYTES:
+        raise UserError(f"{path} is over the limit of {_MAX_BYTES >> 20} MB. Keep only the rows and columns in use.")
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
+        raise UserError(f"{path} is a workbook or a Parquet file, not text. Save it as CSV.")
+    encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=_MAX_BYTES)["encoding"]
+    if encoding is None:
         raise UserError(f"{path} is not text in an encoding that is known here. Save it as UTF-8.")
-    return str(found).lstrip("\ufeff").rstrip("\x1a")
+    return data.decode(encoding, "replace").lstrip("\ufeff").rstrip("\x1a")
 
 
 def read_rows(path: Path, makes_sense: Callable[[list[str]], bool]) -> list[Row]:

@@ -58,7 +58,7 @@ def _setup(trials: Sequence[Trial]) -> list[str]:
         lines += [
             f"Model    {config.model}, {config.dtype}{masked}, on {found['count']} × {found['kind']}",
             f"Data     {trial.catalog.description}{severity}: {stream.images:,} images in {domains}",
-            f"Labels   {trial.catalog.labelling.how}",
+            f"Labels   {stream.labelling.how}",
             *(f"Note     {note}" for note in trial.notes),
             *([f"History  {describe_history(trial.provenance.history)}"] if trial.earlier else []),
         ]

@@ -10,6 +10,7 @@ import numpy as np
 from dptta_jax.data.catalog import Domain
 from dptta_jax.data.loader import core_count
 from dptta_jax.data.order import PADDING, Stream
+from dptta_jax.data.sources.disk import reading
 
 File = tuple[Domain, int]
 _FIRST_BLOCK = 2**16  # bytes
@@ -45,20 +46,20 @@ def first_copies(files: Sequence[File]) -> np.ndarray:
 
     def read_record(place: int) -> None:
         data = files[place][0].stored(files[place][1])
-        keys[place] = len(data), _hash(data[:_FIRST_BLOCK]), _hash(data) if len(data) > _FIRST_BLOCK else bytes(32)
+        whole = hashlib.sha256(data).digest() if len(data) > _FIRST_BLOCK else bytes(32)
+        keys[place] = len(data), hashlib.sha256(data[:_FIRST_BLOCK]).digest(), whole
 
-    def read_head(place: int) -> None:
+    def read_file(place: int, part: str) -> None:
         domain, index = files[place]
-        head = domain.head(index, _FIRST_BLOCK) if domain.head else domain.stored(index)[:_FIRST_BLOCK]
-        keys["head"][place] = _hash(head)
-
-    def read_whole(place: int) -> None:
-        keys["whole"][place] = _hash(files[place][0].stored(files[place][1]))
+        assert domain.path is not None
+        with reading(path := domain.path(index)), open(path, "rb") as file:
+            found = hashlib.sha256(file.read(_FIRST_BLOCK)) if part == "head" else hashlib.file_digest(file, "sha256")
+        keys[part][place] = found.digest()
 
     _on_threads(read_record, records)
-    _on_threads(read_head, ~records & _repeated(keys["size"]) & (keys["size"] > 0))
+    _on_threads(lambda place: read_file(place, "head"), ~records & _repeated(keys["size"]) & (keys["size"] > 0))
     alike = _repeated(np.stack([keys["size"], first_of(keys["head"])], 1))
-    _on_threads(read_whole, ~records & alike & (keys["size"] > _FIRST_BLOCK))
+    _on_threads(lambda place: read_file(place, "whole"), ~records & alike & (keys["size"] > _FIRST_BLOCK))
     return np.where(keys["size"] > 0, first_of(keys.view(f"V{keys.itemsize}")), np.arange(len(files)))
 
 
@@ -90,10 +91,6 @@ def _copies(stream: Stream) -> tuple[np.ndarray, str | None]:
 def _repeated(keys: np.ndarray) -> np.ndarray:
     _, inverse, counts = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
     return counts[inverse] > 1
-
-
-def _hash(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()
 
 
 def _on_threads(work: Callable[[int], None], chosen: np.ndarray) -> None:

@@ -6,7 +6,8 @@ import numpy as np
 
 from dptta_jax.data.catalog import Domain
 from dptta_jax.data.copies import distinct_files, first_copies, first_of
-from dptta_jax.data.order import Stream
+from dptta_jax.data.order import PADDING, Stream
+from dptta_jax.errors import UserError
 
 _FILES_HASHED, _BYTES_HASHED = 4096, 256 * 2**20
 
@@ -32,6 +33,29 @@ def photo_numbers(stream: Stream) -> np.ndarray:
         links = sparse.coo_array((np.ones(len(by_name), bool), (by_name, by_origin)), shape=(len(names),) * 2)
         by_name = sparse.csgraph.connected_components(links, directed=False)[1][by_name]
     return _per_slot(stream, by_name)
+
+
+def most_images_of_one_id(stream: Stream) -> tuple[int, str] | None:
+    """The most images that one id has in the stream, and that id; None without `data.ids`.
+
+    An image that is shown again counts once, since repeats are paid for apart. Letter case does not part two ids.
+    """
+    ids = [name for domain in _domains(stream) for name in domain.ids or ()]
+    if not ids:
+        return None
+    first, real = dict[str, int](), stream.visit != PADDING
+    owners = _per_slot(stream, np.array([first.setdefault(name.casefold(), n) for n, name in enumerate(ids)]))
+    counts = np.bincount(np.unique(np.stack([owners[real], image_numbers(stream)[real]], 1), axis=0)[:, 0])
+    return int(counts.max()), ids[counts.argmax()]
+
+
+def check_appearances(stream: Stream, max_appearances: int) -> None:
+    count, name = most_images_of_one_id(stream) or (0, "")
+    if count > max_appearances:
+        raise UserError(
+            f"The id {name!r} has {count} images, and ε is for at most max_appearances={max_appearances} of one id. "
+            f"Set max_appearances={count}, which raises the noise, or keep fewer images of each id."
+        )
 
 
 def shared_photo(public: Stream, private: Stream) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dptta_jax.data.catalog import Labelling
 from dptta_jax.data.labels.classes import NO_LABEL
 from dptta_jax.data.visits import Visit
 from dptta_jax.errors import UserError
@@ -36,6 +37,14 @@ class Stream:
     @property
     def images(self) -> int:
         return int((self.visit != PADDING).sum())
+
+    @property
+    def labelling(self) -> Labelling:
+        return self.visits[0].domain.labelling
+
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(note for visit in self.visits for note in visit.domain.notes))
 
     def per_slot(self, per_visit: Sequence[np.ndarray]) -> np.ndarray:
         """Looks each slot's image up in an array for its domain. Padding gets -1."""

@@ -10,8 +10,8 @@ import numpy as np
 
 from dptta_jax.data.catalog import CLEAN, TUNING_CORRUPTIONS, Catalog, Domain, Request
 from dptta_jax.data.images.preview import pixel_notes
-from dptta_jax.data.labels.classes import NO_LABEL, SORTED, ClassIndex
-from dptta_jax.data.labels.label_file import LabelOptions
+from dptta_jax.data.labels.classes import NO_LABEL, ClassIndex
+from dptta_jax.data.labels.label_file import FOLDER, LabelOptions
 from dptta_jax.data.sources.cifar import cifar_catalog, corruption_arrays
 from dptta_jax.data.sources.demo import demo_catalog, is_demo
 from dptta_jax.data.sources.folders import corruption_folders, folder_catalog, tree_catalog
@@ -47,13 +47,12 @@ def open_catalog(
     class_names: str | None = None,
     allow_absent: bool = False,
     white_level: int | None = None,
+    ids: str | None = None,
 ) -> Catalog:
     check_exists(source)
-    root, options = (
-        Path(source).expanduser(),
-        LabelOptions(labels, file_column, label_column, class_names, allow_absent),
-    )
-    if class_names and class_names != SORTED:
+    root = Path(source).expanduser()
+    options = LabelOptions(labels, file_column, label_column, class_names, allow_absent, ids)
+    if class_names and not options.sorting:
         classes = classes.with_names(class_names)
     if is_demo(source):
         catalog = demo_catalog(source.partition(":")[2] or "test", classes)
@@ -66,7 +65,7 @@ def open_catalog(
     else:
         catalog = folder_catalog(root, classes, options, split_into_domains)
     _check_options(catalog, options)
-    catalog = _finished(catalog, labels == "none", white_level)
+    catalog = _finished(catalog, options, white_level)
     return generated_catalog(catalog) if generate else catalog
 
 
@@ -74,11 +73,13 @@ def with_clean_domain(catalog: Catalog, clean: Catalog) -> Catalog:
     def domains(requests: Sequence[Request]) -> list[Domain]:
         own = [request for request in requests if request[0] != CLEAN]
         found = dict(zip(own, catalog.domains(own) if own else [], strict=True))
+        labelling = found[own[0]].labelling if own else None
         for name, severity in set(requests) - set(own):
-            [found[name, severity]] = clean.domains([(clean.default[0], severity)])
-            catalog.notes.extend(f"data.clean: {note}" for note in clean.notes)
-            catalog.labelling.how += f"; for {CLEAN}, {clean.labelling.how}"
-        return [found[request] for request in requests]
+            [domain] = clean.domains([(clean.default[0], severity)])
+            notes = [f"data.clean: {note}" for note in (*clean.notes, *domain.notes)]
+            found[name, severity] = dataclasses.replace(domain, notes=notes)
+            labelling = labelling and labelling._replace(how=f"{labelling.how}; for {CLEAN}, {domain.labelling.how}")
+        return [dataclasses.replace(found[r], labelling=labelling or found[r].labelling) for r in requests]
 
     return dataclasses.replace(catalog, available=(*catalog.available, CLEAN), domains=domains)
 
@@ -114,30 +115,37 @@ def _mend(catalog: Catalog, name: str) -> str:
 
 
 def _check_options(catalog: Catalog, options: LabelOptions) -> None:
-    has_file = options.labels not in ("auto", "folders", "none")
     if catalog.kind not in ("folder", "imagenet_c"):
         if options.labels not in ("auto", "none"):
             raise UserError(f"data.labels is for folders of images; {catalog.description} has its own. Leave it unset.")
-        if options.class_names == SORTED:
-            raise UserError(f"data.class_names={SORTED} is for folders of images. Give a file of names, or unset it.")
-    if options.class_names == SORTED and options.labels == "none":
-        raise UserError(f"data.class_names={SORTED} takes the names from the labels. Leave data.labels unset.")
-    for name in ("file_column", "label_column", "allow_absent"):
-        if getattr(options, name) and not has_file:
-            catalog.notes.append(f"data.{name} does nothing here: data.labels names no file.")
+        if options.sorting:
+            raise UserError("data.class_names=sorted is for folders of images. Give a file of names, or unset it.")
+        if options.ids and catalog.kind != "parquet":
+            raise UserError(f"data.ids is for folders and Parquet files, not {catalog.description}. Leave it unset.")
+    elif options.ids not in (None, FOLDER) and not options.has_file:
+        raise UserError(
+            f"data.ids={options.ids} is a column, but data.labels names no file. Give one, or use {FOLDER}."
+        )
+    if options.sorting and options.labels == "none":
+        raise UserError("data.class_names=sorted takes the names from the labels. Leave data.labels unset.")
 
 
-def _finished(catalog: Catalog, unlabelled: bool, white_level: int | None) -> Catalog:
+def _finished(catalog: Catalog, options: LabelOptions, white_level: int | None) -> Catalog:
     """Applies the options that mean the same for every kind of source."""
 
-    def domains(requests: Sequence[Request]) -> list[Domain]:
-        found = [dataclasses.replace(domain, white_level=white_level) for domain in catalog.domains(requests)]
-        if unlabelled:
-            found = [dataclasses.replace(domain, labels=np.full_like(domain.labels, NO_LABEL)) for domain in found]
-            catalog.labelling.how = "none"
-        if not is_demo(catalog.kind):
-            previews = (pixel_notes(name, domain) for (name, _), domain in zip(requests, found, strict=True))
-            catalog.notes.extend(next(filter(None, previews), []))  # one domain's stand for all
-        return found
+    def finished(domain: Domain) -> Domain:
+        if options.labels == "none":
+            labels, labelling = np.full_like(domain.labels, NO_LABEL), domain.labelling._replace(how="none")
+            domain = dataclasses.replace(domain, labels=labels, labelling=labelling)
+        return dataclasses.replace(domain, white_level=white_level)
 
-    return dataclasses.replace(catalog, domains=domains)
+    def domains(requests: Sequence[Request]) -> list[Domain]:
+        found = list(map(finished, catalog.domains(requests)))
+        previews = (pixel_notes(name, domain) for (name, _), domain in zip(requests, found, strict=True))
+        notes = [] if is_demo(catalog.kind) else next(filter(None, previews), [])  # one domain's stand for all
+        return [dataclasses.replace(domain, notes=(*domain.notes, *notes)) for domain in found]
+
+    columns = () if catalog.kind == "parquet" else ("file_column", "label_column")
+    idle = [name for name in (*columns, "allow_absent") if getattr(options, name) and not options.has_file]
+    notes = [f"data.{name} does nothing here: data.labels names no file." for name in idle]
+    return dataclasses.replace(catalog, domains=domains, notes=(*catalog.notes, *notes))

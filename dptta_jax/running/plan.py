@@ -134,7 +134,8 @@ def _open(model: Model, data: DataConfig) -> _Source:
     visits = choose_visits(
         catalog, data.domains or data.corruptions, data.severity, data.order == "gradual", data.rounds
     )
-    index, mask = catalog.labelling.classes, data.classes or catalog.labelling.mask or "all"
+    labelling = visits[0].domain.labelling
+    index, mask = labelling.classes, data.classes or labelling.mask or "all"
     classes = None if mask == "all" else index.subset(mask)
     for name, domain in visits if classes else ():
         if outside := sorted(set(domain.labels.tolist()) - {NO_LABEL, *(classes or ())}):

@@ -33,7 +33,7 @@ class Tally:
 
 def write_predictions(trial: Trial, chunks: Iterable[np.ndarray], path: Path) -> Tally:
     stream, model = trial.stream, trial.model
-    names = [as_text(name) for name in trial.catalog.labelling.classes.names]
+    names = [as_text(name) for name in trial.stream.labelling.classes.names]
     titles = [as_text(visit.name) for visit in stream.visits]
     classes = np.array(trial.classifier.classes or range(trial.classifier.num_classes))
     visits, items, labels = stream.visit.ravel(), stream.item.ravel(), stream.labels.ravel()

@@ -48,7 +48,7 @@ def publish(
         "config": config.nested(),
         "hyperparameters": trial.recipe.origin,
         "data": {name: getattr(catalog, name) for name in ("kind", "description", "generated", "has_severities")},
-        "labels": catalog.labelling.how,
+        "labels": trial.stream.labelling.how,
         "data_sha256": trial.data_hash,
         "num_classes": trial.classifier.num_classes,
         "unreadable": tally.unreadable,

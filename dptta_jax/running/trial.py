@@ -56,7 +56,7 @@ class Trial:
     def notes(self) -> list[str]:
         """What the user should know. The screen and `results.json` both have all of it."""
         caveats = self.recipe.privacy["caveats"] if self.recipe.privacy else ()
-        notes = [*self.model.layout.notes, *self.catalog.notes, self.copies, *self.unread, *caveats]
+        notes = [*self.model.layout.notes, *self.catalog.notes, *self.stream.notes, self.copies, *self.unread, *caveats]
         return list(dict.fromkeys(filter(None, notes)))
 
     @functools.cached_property

@@ -54,8 +54,8 @@ def lookup_table():
 
 def read(folder, data, name="a.png", **options):
     (folder / name).write_bytes(data)
-    catalog, stream = opened(folder, **options)
-    return read_image(stream.visits[0].domain, 0, INPUTS, "model"), catalog.notes
+    _, stream = opened(folder, **options)
+    return read_image(stream.visits[0].domain, 0, INPUTS, "model"), stream.notes
 
 
 def assert_shows(pixels, expected=GREY):

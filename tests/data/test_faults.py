@@ -100,12 +100,12 @@ def test_bad_pictures_keep_their_slots(tmp_path):
     (tmp_path / "b.png").write_bytes(b"")
     (tmp_path / "c.png").symlink_to("nothing")
     Image.new("L", (200_000, 1)).save(tmp_path / "d.png")
-    catalog, stream = opened(tmp_path)
+    _, stream = opened(tmp_path)
     write_images(tmp_path, "nothing")  # it was not there when repeats were counted, so it is never used
     assert real_slots(stream) == [True, False, False, False]
-    assert not any("unreadable (" in note for note in catalog.notes)
+    assert not any("unreadable (" in note for note in stream.notes)
     (tmp_path / "a.png").write_bytes(b"?"), (tmp_path / "d.png").write_bytes(b"?")
-    assert "are unreadable (a.png: not an image" in opened(tmp_path)[0].notes[-1]
+    assert "are unreadable (a.png: not an image" in opened(tmp_path)[1].notes[-1]
 
 
 def test_other_faults_do_not_pass_for_a_bad_picture(tmp_path, monkeypatch):

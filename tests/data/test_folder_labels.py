@@ -14,8 +14,8 @@ ANIMALS = ["cat", "dog", "fox", "hen", "owl"]
 def read(tmp_path):
     def read(folders, classes=ANIMALS, **options):
         root = write_images(tmp_path / "images", [f"{folder}/a.png" for folder in folders.split()])
-        read.catalog, stream = opened(root, classes, **options)
-        return labels_of(stream)
+        _, read.stream = opened(root, classes, **options)
+        return labels_of(read.stream)
 
     return read
 
@@ -45,13 +45,13 @@ def test_folders_map_by_name_wordnet_id_or_number_never_by_position(read, folder
 @pytest.mark.parametrize("classes", [ANIMALS, 5, 1000])
 def test_months_are_not_scored_unless_the_user_says_that_they_are_classes(read, classes):
     assert read("2024/01 2024/02 2024/03", classes) == [-1] * 3
-    assert "data.labels=folders" in read.catalog.notes[0] and read.catalog.labelling.how == "none"
+    assert "data.labels=folders" in read.stream.notes[0] and read.stream.labelling.how == "none"
     assert read("2024/01 2024/02 2024/03", classes, labels="folders") == [1, 2, 3]
-    assert read.catalog.labelling.how == "folders such as 01, as class numbers from 0"
+    assert read.stream.labelling.how == "folders such as 01, as class numbers from 0"
 
 
 def test_some_of_the_numbers_are_scored_with_a_note(read):
-    assert read("101 102", 1000) == [101, 102] and "taken as class numbers" in read.catalog.notes[0]
+    assert read("101 102", 1000) == [101, 102] and "taken as class numbers" in read.stream.notes[0]
 
 
 def test_one_reading_serves_all_domains(read):
@@ -59,7 +59,7 @@ def test_one_reading_serves_all_domains(read):
 
 
 def test_folders_that_are_not_classes(read):
-    assert read("monday") == [-1] and "monday" in read.catalog.notes[0]
+    assert read("monday") == [-1] and "monday" in read.stream.notes[0]
     with pytest.raises(UserError, match="no class 'dgo', 'monday'"):
         read("cat dgo")
 
@@ -71,9 +71,9 @@ def test_a_name_that_two_classes_have(read):
 
 def test_the_user_can_name_a_nameless_models_classes(read, tmp_path):
     folders, names = "fog/5/cat fog/5/dog snow/5/dog", tmp_path / "names.txt"
-    assert read(folders, 2) == [-1] * 3 and any("data.class_names" in note for note in read.catalog.notes)
+    assert read(folders, 2) == [-1] * 3 and any("data.class_names" in note for note in read.stream.notes)
     assert read(folders, 2, class_names="sorted") == [1, 0, 1]
-    assert read.catalog.labelling.classes.names == ("cat", "dog")
+    assert read.stream.labelling.classes.names == ("cat", "dog")
     names.write_text("dog\ncat\n")
     assert read(folders, 2, class_names=str(names)) == [0, 1, 0]
     for given, message in (("sorted", "all the model's 3 classes"), (str(names), "has 2 names and the model 3")):
@@ -89,12 +89,12 @@ def test_imagenets_flat_validation_folder_is_labelled(tmp_path):
 @pytest.mark.parametrize(("name", "first"), [("imagenet-r", "n01443537"), ("imagenet-a", "n01498041")])
 def test_imagenet_r_and_a_have_200_classes_also_as_a_domain(tmp_path, name, first):
     write_images(tmp_path, "imagenet-r/n01443537/a.png imagenet-a/n01498041/a.png")
-    for catalog, _ in (opened(tmp_path / name, 1000), opened(tmp_path, 1000, domains=name)):
-        subset = ClassIndex(1000, None).subset(catalog.labelling.mask)
+    for _, stream in (opened(tmp_path / name, 1000), opened(tmp_path, 1000, domains=name)):
+        subset = ClassIndex(1000, None).subset(stream.labelling.mask)
         assert len(subset) == 200 and wordnet_ids()[subset[0]] == first
-    for catalog, _ in (opened(tmp_path, 1000), opened(tmp_path, 1000, domains="all")):
-        assert catalog.labelling.mask is None and "200 classes" in catalog.notes[-1]
-    assert opened(tmp_path / name, 200)[0].labelling.mask is None
+    for _, stream in (opened(tmp_path, 1000), opened(tmp_path, 1000, domains="all")):
+        assert stream.labelling.mask is None and "200 classes" in stream.notes[-1]
+    assert opened(tmp_path / name, 200)[1].labelling.mask is None
 
 
 def test_a_mask_by_hand_never_merges_two_classes():

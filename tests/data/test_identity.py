@@ -28,9 +28,9 @@ def test_within_a_domain_a_file_is_used_once_under_its_own_name(tmp_path, link):
     (tmp_path / "0-latest").symlink_to("2026-12")
     (tmp_path / "2026-12/up").symlink_to("..")
     link(tmp_path / "2026-12/a.png", tmp_path / "best.png")
-    catalog, stream = opened(tmp_path)
+    _, stream = opened(tmp_path)
     assert stream.visits[0].domain.files == ["2026-12/a.png", "2026-12/b.png"]
-    assert "0-latest/" in catalog.notes[0] and "best.png" in catalog.notes[0]
+    assert "0-latest/" in stream.notes[0] and "best.png" in stream.notes[0]
 
 
 @LINKS
@@ -105,9 +105,9 @@ def test_links_that_lead_nowhere(tmp_path):
     write_images(tmp_path, "a.png b.png")
     for name, target in (("self", "self"), ("self.png", "self.png"), ("gone.png", "nothing")):
         (tmp_path / name).symlink_to(target)
-    catalog, stream = opened(tmp_path)
+    _, stream = opened(tmp_path)
     assert stream.visits[0].domain.files == ["a.png", "b.png", "gone.png", "self.png"]
-    assert "self (a broken link)" in catalog.notes[0] and "gone.png" in catalog.notes[1]
+    assert "self (a broken link)" in stream.notes[0] and "gone.png" in stream.notes[1]
     assert most_uses(identity.image_numbers(stream)) == 1 and identity.fingerprint(stream)
     (tmp_path / "a.png").unlink()
     with pytest.raises(UserError, match="Mount what they point to"):

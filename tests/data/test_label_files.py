@@ -15,8 +15,8 @@ def read(tmp_path):
     def read(content, files=FILES, classes=PETS, name="labels.csv", **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         root = write_images(tmp_path / "images", files)
-        read.catalog, stream = opened(root, classes, labels=str(tmp_path / name), **options)
-        return labels_of(stream)
+        _, read.stream = opened(root, classes, labels=str(tmp_path / name), **options)
+        return labels_of(read.stream)
 
     return read
 
@@ -52,7 +52,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(read, content):
         ("cp1252", ["crème brûlée", "cão"]),
         ("cp1252", ["Käfer", "Größe"]),
         ("cp1251", ["кошка", "собака"]),
-        ("shift_jis", ["猫", "犬"]),
+        ("shift_jis", ["良品", "不良品"]),
         ("shift_jis", ["ねこ", "イヌ"]),
         ("utf-8", ["żółw", "고양이"]),
         ("utf-8", ["−é", "ñÅçüøß é"]),
@@ -60,6 +60,11 @@ def test_a_csv_reads_the_same_however_it_was_saved(read, content):
 )
 def test_encodings(read, encoding, names):
     assert read(f"file,label\na.png,{names[1]}\nb.png,{names[0]}\n".encode(encoding), "a.png b.png", names) == [1, 0]
+
+
+def test_too_little_text_to_tell_its_encoding_is_refused_with_the_mend(read):
+    with pytest.raises(UserError, match="save its file as UTF-8"):
+        read("file,label\na.png,犬\nb.png,猫\n".encode("shift_jis"), "a.png b.png", ["猫", "犬"])
 
 
 @pytest.mark.parametrize(
@@ -112,7 +117,7 @@ def test_an_unclear_file_is_refused(read, content, message):
 def test_a_header_is_believed_and_options_settle_what_it_leaves_open(read):
     files, rows = "0.png 1.png 2.png", "1,0\n2,1\n0,2\n"
     assert read("label,id\n" + rows, files, 3) == [1, 2, 0]
-    assert read.catalog.labelling.how == (
+    assert read.stream.labelling.how == (
         "labels.csv: files in column 'id', labels in column 'label', as class numbers from 0"
     )
     for header in ("", "grade,scan\n"):
@@ -131,7 +136,7 @@ def test_a_row_for_an_absent_file_is_refused_or_counted_wherever_it_stands(read,
     with pytest.raises(UserError, match="'s1' is not an image"):
         read(header + rows, "s2.png s3.png", 3)
     assert read(header + rows, "s2.png s3.png", 3, allow_absent=True) == [1, 2]
-    assert "absent files, 1 in all: s1" in read.catalog.notes[0]
+    assert "absent files, 1 in all: s1" in read.stream.notes[0]
 
 
 def test_the_images_may_come_far_down_a_long_list(read):
@@ -143,15 +148,15 @@ def test_the_images_may_come_far_down_a_long_list(read):
 
 def test_a_column_is_all_names_or_all_numbers(read):
     files, names = "a.png b.png c.png", ["1", "2", "3"]
-    assert read("a,0\nb,1\nc,2\n", files, names) == [0, 1, 2] and "numbers" in read.catalog.labelling.how
-    assert read("a,1\nb,02\nc,2.0\n", files, names) == [0, 1, 1] and "names" in read.catalog.labelling.how
+    assert read("a,0\nb,1\nc,2\n", files, names) == [0, 1, 2] and "numbers" in read.stream.labelling.how
+    assert read("a,1\nb,02\nc,2.0\n", files, names) == [0, 1, 1] and "names" in read.stream.labelling.how
 
 
 @pytest.mark.parametrize("blank", ["-1", "-1.0", "−1", "", "NA", "nan", "#N/A"])
 def test_ways_to_say_no_label(read, blank):
     for classes in (3, ["0", "1", "2"], ["x", "y", "z"]):
         assert read(f"file,label\na,{blank}\nb,1\n", "a.png b.png", classes) == [-1, 1]
-        assert "no label for a.png" in read.catalog.notes[0]
+        assert "no label for a.png" in read.stream.notes[0]
 
 
 def test_a_class_may_be_called_minus_one_or_none(read):

@@ -1,21 +1,22 @@
 """From the names that people give classes to the model's own numbering."""
 
 import functools
-import os
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
+from dptta_jax.data.labels.class_names import SORTINGS, in_sorted_order, read_names
 from dptta_jax.data.labels.imagenet import SUBSETS, subset_ids, wordnet_ids
 from dptta_jax.errors import UserError, listed
-from dptta_jax.tables import read_text, split_lines
 
 NO_LABEL = -1
 SORTED = "sorted"
-_NO_LABEL = re.compile(r"[-?]?|nan?|#?n/a|<na>|null|none|\\n", re.IGNORECASE)
+_MAY_BE_CLASSES = ("none", "unknown", "unclassified")
+_NO_LABEL = re.compile(
+    r"[-?–—]?|nan?|#?n/a|<na>|null|\\n|_*((no|not|un)[ _-]?label(s|l?ed)?|unsorted)_*", re.IGNORECASE
+)
 
 
 class Reading(NamedTuple):
@@ -39,7 +40,7 @@ def _signed(value: str) -> int | None:
 
 
 def _says_no_label(value: str) -> bool:
-    return _signed(value) == -1 or bool(_NO_LABEL.fullmatch(value))
+    return _signed(value) == -1 or value.casefold() in _MAY_BE_CLASSES or bool(_NO_LABEL.fullmatch(value))
 
 
 def _plain(name: str) -> str:
@@ -48,42 +49,53 @@ def _plain(name: str) -> str:
 
 
 class ClassIndex:
-    """Knows a model's classes by name or synonym, by WordNet id (for an ImageNet model), and by number."""
+    """Knows a model's classes by name or synonym, by WordNet id (for an ImageNet model), and by number.
 
-    def __init__(self, num_classes: int, label_names: Sequence[str] | None, *, wordnet: bool = True) -> None:
-        self.num_classes = num_classes
+    `sorting` is the library that sorted the model's classes in training, if that is known. `aliases` are further
+    names, and are None unless the user has named the classes.
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        label_names: Sequence[str] | None,
+        *,
+        wordnet: bool = True,
+        sorting: str | None = None,
+        aliases: Sequence[tuple[int, str]] | None = None,
+    ) -> None:
+        self.num_classes, self._sorting, self.named_by_user = num_classes, sorting, aliases is not None
         imagenet = wordnet_ids() if num_classes == 1000 and wordnet else ()
         self.names = tuple(label_names or imagenet or map(str, range(num_classes)))
         only_numbers = all(name == str(index) for index, name in enumerate(self.names))
         named = [] if only_numbers else list(enumerate(self.names))
         self.has_names = any(name != f"LABEL_{index}" for index, name in named)
         synonyms = [(index, part.strip()) for index, name in named if "," in name for part in name.split(",")]
-        self._exact = [_grouped(named), _grouped([*synonyms, *enumerate(imagenet)])]
+        self._exact = [_grouped(named), _grouped([*synonyms, *(aliases or ()), *enumerate(imagenet)])]
         self._loose = [
             _grouped((i, _plain(name)) for name, found in tier.items() for i in found) for tier in self._exact
         ]
 
     def with_names(self, given: str) -> "ClassIndex":
-        """`given` is the classes' names in the model's order: a file with one on a line, or a comma-separated list."""
-        is_list = "," in given and not os.path.isfile(os.path.expanduser(given))
-        parts = map(str.strip, given.split(",") if is_list else split_lines(read_text(Path(given))))
-        names = [name[1:-1] if re.fullmatch(r'"[^"]+"', name) else name for name in parts if name]
-        if len(names) != self.num_classes:
-            raise UserError(
-                f"data.class_names has {len(names)} names and the model {self.num_classes} classes. "
-                "Give a file with one name a line, in the model's order, and no heading."
-            )
-        return ClassIndex(self.num_classes, names)
+        """`given` is the classes' names in the model's order: a file, or a comma-separated list."""
+        if given in SORTINGS:
+            raise UserError(f"class_names={given} needs folders or labels to sort. Give a list or a file of names.")
+        names, aliases = read_names(given, self.num_classes)
+        return ClassIndex(self.num_classes, names, aliases=aliases)
 
-    def with_sorted_names(self, values: Iterable[str], where: str) -> "ClassIndex":
-        """In the order of torchvision's and Keras's folder readers, which sort as text: 10 before 2."""
-        names = sorted({value for value in values if not _says_no_label(value) or value.casefold() == "none"})
+    def with_sorted_names(self, values: Iterable[str], where: str, option: str) -> "ClassIndex":
+        names = self.classes_among(values)
         if len(names) != self.num_classes:
             raise UserError(
-                f"data.class_names={SORTED} needs all the model's {self.num_classes} classes, but there are "
-                f"{len(names)} {where} ({listed(names, 3)}). Give a file of the names in the model's order."
+                f"data.class_names={option} needs all the model's {self.num_classes} classes, but there are "
+                f"{len(names)} {where} ({listed(sorted(names), 3)}). Give a file of the names in the model's order."
             )
-        return ClassIndex(self.num_classes, names, wordnet=False)
+        return ClassIndex(self.num_classes, in_sorted_order(names, SORTINGS[option] or self._sorting), wordnet=False)
+
+    def classes_among(self, values: Iterable[str]) -> set[str]:
+        """Without those that mean "no label". A word such as "none" is a class if the model has room for it."""
+        names = {value for value in values if not _says_no_label(value) or value.casefold() in _MAY_BE_CLASSES}
+        return names if len(names) == self.num_classes else {name for name in names if not _says_no_label(name)}
 
     def named(self, value: str) -> list[int]:
         """The classes that have this name. Letter for letter beats any case, and then a whole name beats a synonym."""
@@ -102,6 +114,20 @@ class ClassIndex:
     def is_blank(self, value: str) -> bool:
         """It is one of the ways to write "no label", and no class's name."""
         return _says_no_label(value) and not self.named(value)
+
+    def check_agreement(self, pairs: Iterable[tuple[str, int]], where: str, mend: str) -> None:
+        """Refuses class numbers that stand, for most images of some class name, beside that name and not its own."""
+        numbers = defaultdict[str, Counter[int]](Counter)
+        for name, number in pairs:
+            if number != NO_LABEL:
+                numbers[name][number] += 1
+        for name, counts in numbers.items():
+            (number, count), named = counts.most_common(1)[0], self.named(name)
+            if named and as_number(name) is None and number not in named and 2 * count > counts.total():
+                raise UserError(
+                    f"its numbers disagree with {where}: it gives {name!r} the number {number}, which is the model's "
+                    f"{self.names[number]!r}. {mend}"
+                )
 
     def read(self, places: Mapping[str, str], mend: str = "") -> Reading:
         """Takes all of a column's distinct values as names, or else all as numbers. `places` says where each is."""
@@ -129,9 +155,16 @@ class ClassIndex:
 
     def for_data_set(self, names: Sequence[str]) -> tuple[list[int], str] | None:
         """The model's class for each of a data set's, and how they were paired; None if the two do not fit."""
-        by_name = [found[0] for name in names if not name.isdigit() and len(found := self.named(name)) == 1]
+        by_name = {n: found[0] for n, name in enumerate(names) if len(found := self.named(name)) == 1}
         if len(by_name) == len(names):
-            return by_name, "the data set's own, matched to the model's classes by name"
+            return list(by_name.values()), "the data set's own, matched to the model's classes by name"
+        moved = [number for number, found in by_name.items() if found != number and as_number(names[number]) is None]
+        if len(names) == self.num_classes and 100 * len(moved) > len(by_name):  # a synonym or two may mislead
+            unknown = [name for number, name in enumerate(names) if number not in by_name]
+            raise UserError(
+                f"{names[moved[0]]!r} is class {moved[0]} of the data set and class {by_name[moved[0]]} of the model, "
+                f"which has no {listed(unknown, 3)}. Give its names in the model's order in data.class_names."
+            )
         if len(names) == self.num_classes:
             return list(range(len(names))), "the data set's own, taken to be in the model's order"
         return None

@@ -2,12 +2,14 @@
 
 import bisect
 import functools
+import itertools
 import os
 import posixpath
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +37,12 @@ class Endings:
                 return order[start : bisect.bisect_left(keys, key[:-1] + "0", start)].tolist()  # 0 follows /
         return []
 
+    def nearest(self, name: str) -> int:
+        key, (keys, order) = _loose(name)[::-1], self._table(False)
+        after = bisect.bisect_left(keys, key)
+        around = range(max(after - 1, 0), min(after + 1, len(keys)))
+        return int(order[max(around, key=lambda place: [a == b for a, b in zip(key, keys[place], strict=False)])])
+
     def _table(self, stems: bool) -> tuple[list[str], np.ndarray]:
         if stems not in self._tables:
             paths = (posixpath.splitext(path)[0] for path in self._paths) if stems else self._paths
@@ -49,9 +57,9 @@ class FileFinder:
 
     def __init__(self, root: Path, domains: Mapping[Path, Listing]) -> None:
         self.root, self._domains = root, domains
-        self._files = [file for listing in domains.values() for file in listing.files]
+        self.files = [file for listing in domains.values() for file in listing.files]
         self._starts = np.cumsum([0, *(len(listing.files) for listing in domains.values())]).tolist()
-        self.paths = self._files
+        self.paths = self.files
         if list(domains) != [root]:
             inside = {folder.relative_to(root).as_posix(): listing for folder, listing in domains.items()}
             self.paths = [f"{folder}/{file}" for folder, listing in inside.items() for file in listing.files]
@@ -61,18 +69,22 @@ class FileFinder:
         """The closest matches. `as_text`'s apostrophe, from our own predictions, is allowed for."""
         found = self._endings.find(name)
         if not found and name.startswith("'"):
-            return self.find(name[1:])
+            found = self._endings.find(name := name[1:])
         if len(found) < 2:
             return found
         name = _slashed(name)
-        for paths in (self.paths, self._files):
+        for paths in (self.paths, self.files):
             if exact := [i for i in found if name in (paths[i], posixpath.splitext(paths[i])[0])]:
                 return exact
         return [i for i in found if f"/{self.paths[i]}".endswith(f"/{name}")] or found
 
+    def example(self, name: str) -> str:
+        """The path of an image, to show beside a name that finds none: the one whose ending is most like it."""
+        return self.paths[self._endings.nearest(name)]
+
     def is_one_photo(self, found: Sequence[int]) -> bool:
         """These have one path within their domains, and are each in another."""
-        photos = {posixpath.splitext(self._files[index])[0] for index in found}
+        photos = {posixpath.splitext(self.files[index])[0] for index in found}
         return len(photos) == 1 and len({bisect.bisect(self._starts, index) for index in found}) == len(found)
 
     def find_by_link(self, name: str) -> list[int] | None:
@@ -86,8 +98,9 @@ class FileFinder:
         found = [index for origin in dict.fromkeys(origins) for index in self._by_origin.get(origin, ())]
         return found if found or others else None
 
-    def split(self, values: np.ndarray) -> list[np.ndarray]:
-        return np.split(values, self._starts[1:-1])
+    def split(self, values: Any) -> list[Any]:
+        """A value for each path, in a part for each domain."""
+        return [values[start:end] for start, end in itertools.pairwise(self._starts)]
 
     @functools.cached_property
     def _by_origin(self) -> dict[int, list[int]]:

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from dptta_jax.data.images.decode import is_file_name
-from dptta_jax.data.labels.classes import ClassIndex, as_number
+from dptta_jax.data.labels.classes import NO_LABEL, ClassIndex, as_number
 from dptta_jax.errors import UserError, listed
 from dptta_jax.tables import Row
 
@@ -21,8 +22,9 @@ _HOT, _COLD = re.compile(r"1([.,]0+)?|true", re.IGNORECASE), re.compile(r"(0([.,
 class Columns(NamedTuple):
     header: Cells  # empty if there is none
     file: int
-    label: int | None  # None for a one-hot table
+    label: int | None  # None for a one-hot table, and for one of ids alone
     one_hot: dict[int, str]  # the class that each of its columns stands for
+    ids: int | None = None
 
     def title(self, column: int) -> str:
         return _title(self.header, column)
@@ -66,21 +68,23 @@ def find_header(head: Sequence[Row], find: Find, classes: ClassIndex, given: Seq
 
 
 def find_columns(
-    header: Cells, sample: Sequence[Cells], find: Find, classes: ClassIndex, file_column: str, label_column: str
+    header: Cells, sample: Sequence[Cells], find: Find, classes: ClassIndex, given: Sequence[str]
 ) -> Columns:
-    """`sample` has rows of data that name an image."""
+    """`sample` has rows of data that name an image. `given` has the user's columns of files, labels and ids, or ""."""
     width = max(map(len, [header, *sample]))
     values = [[cell(cells, column) for cells in sample] for column in range(width)]
-    file = _given(header, width, file_column, "data.file_column")
-    label = _given(header, width, label_column, "data.label_column")
-    headed = [n for word in _LABEL for n, text in enumerate(header) if _word(text) == word and n != file]
+    options = ("data.file_column", "data.label_column", "data.ids")
+    file, label, ids = (given_column(header, width, *pair) for pair in zip(given, options, strict=True))
+    headed = [n for word in _LABEL for n, text in enumerate(header) if _word(text) == word and n not in (file, ids)]
     headed = [column for column in headed if not classes.named(header[column])]
     if file is None:
         file = _file_column(header, {n: values[n] for n in range(width) if n not in (label, *headed[:1])}, find)
+    if label is None and headed and all(as_number(x) is not None or classes.is_blank(x) for x in values[headed[0]]):
+        _check_names_agree(header, values, headed[0], file, classes)
     if label is not None or headed:
-        return Columns(header, file, headed[0] if label is None else label, {})
+        return Columns(header, file, headed[0] if label is None else label, {}, ids)
 
-    others = [column for column in range(width) if column != file and (any(values[column]) or cell(header, column))]
+    others = [n for n in range(width) if n not in (file, ids) and (any(values[n]) or cell(header, n))]
     others = [column for column in others if cell(header, column)] or others  # pandas leaves its index unnamed
     flags = {
         column: re.sub(r"(?i)^(label|class|category|target)_(?=.)", "", header[column])
@@ -89,9 +93,11 @@ def find_columns(
         if cell(header, column) and all(_HOT.fullmatch(text) or _COLD.fullmatch(text) for text in values[column])
     }  # fmt: skip
     if sum(map(classes.knows, flags.values())) > 1:
-        return Columns(header, file, None, flags)
+        return Columns(header, file, None, flags, ids)
     # Among several columns, numbers may be anything. Only class names tell which has the labels.
     named = others if len(others) == 1 else [column for column in others if _has_names(values[column], classes)]
+    if not others and ids is not None:
+        return Columns(header, file, None, {}, ids)
     if not others:
         raise UserError("it has no column of labels. It needs two columns: file and label.")
     if len(named) != 1:
@@ -99,7 +105,7 @@ def find_columns(
             f"the labels could be in {listed(_title(header, column) for column in named or others)}. Name one in "
             "data.label_column, by its heading or its place from 1. A one-hot table needs class names as headings."
         )
-    return Columns(header, file, named[0], {})
+    return Columns(header, file, named[0], {}, ids)
 
 
 def _file_column(header: Cells, values: dict[int, list[str]], find: Find) -> int:
@@ -115,7 +121,8 @@ def _file_column(header: Cells, values: dict[int, list[str]], find: Find) -> int
         return spelled_out or headed, headed, rows, word == "id"
 
     merits = {column: (*merit(column), bool(cell(header, column))) for column in values}
-    best = [column for column in values if merits[column] == max(merits.values())]
+    greatest = max(merits.values(), default=None)
+    best = [column for column in values if merits[column] == greatest]
     if not best or not any(found[best[0]]):
         raise UserError("no column names the images. Name one in data.file_column.")
     if any(found[column] != found[best[0]] for column in best):
@@ -123,10 +130,32 @@ def _file_column(header: Cells, values: dict[int, list[str]], find: Find) -> int
             f"the files could be in {listed(_title(header, column) for column in best)}. "
             "Name one in data.file_column, by its heading or its place from 1."
         )
+    if all(as_number(text) is not None for text in values[best[0]] if text):  # so they may only count the rows
+        for column in sorted(set(values) - set(best)):
+            word = _word(cell(header, column))
+            headed = word in _FILE and not word.endswith("id") and not merits[best[0]][1]
+            for number, text in zip(values[best[0]], values[column], strict=True):
+                path = text.partition("?")[0]
+                if (is_file_name(path) or (headed and text)) and re.findall(r"\d+", Path(path).stem)[-1:] != [number]:
+                    raise UserError(
+                        f"the files could be in {_title(header, best[0])} or {_title(header, column)}, which disagree "
+                        f"({number!r} and {text!r}). Name one in data.file_column, by its heading or its place from 1."
+                    )
     return best[0]
 
 
-def _given(header: Cells, width: int, name: str, option: str) -> int | None:
+def _check_names_agree(header: Cells, values: Sequence[Cells], label: int, file: int, classes: ClassIndex) -> None:
+    """A column of class names may stand beside the numbers, and show that they are not the model's."""
+    if not all(map(classes.knows, labels := {text for text in values[label] if not classes.is_blank(text)})):
+        return  # reading the column will say so
+    reading = classes.read(dict.fromkeys(labels, _title(header, label))).classes
+    for column, texts in enumerate(values):
+        if column not in (label, file) and "pred" not in _word(cell(header, column)) and _has_names(texts, classes):
+            pairs = ((name, reading.get(text, NO_LABEL)) for name, text in zip(texts, values[label], strict=True))
+            classes.check_agreement(pairs, _title(header, column), "Name the column to use in data.label_column.")
+
+
+def given_column(header: Cells, width: int, name: str, option: str) -> int | None:
     if not name:
         return None
     exact = [column for column, text in enumerate(header) if text == name]
@@ -144,7 +173,7 @@ def _has_names(values: Cells, classes: ClassIndex) -> bool:
 
 
 def _without_boxes(text: str, classes: ClassIndex) -> str:
-    found = _BOXES.fullmatch(text) if text.count(" ") > 3 else None
+    found = _BOXES.fullmatch(text) if text.count(" ") > 3 and len(text) < 10_000 else None
     return found[1] if found and not classes.named(text) else text
 
 

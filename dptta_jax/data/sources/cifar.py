@@ -48,15 +48,16 @@ def cifar_catalog(root: Path, classes: ClassIndex) -> Catalog:
         start, stored = first % len(labels), _reader(path, images, first, size)
         files = [f"{index:05d}" for index in range(size)]
         own_labels = np.array(numbering)[labels[start : start + size]]
-        shape, origins = images.shape[1:], origins_within(path, range(first, first + size))
-        return Domain(files, own_labels, lambda i: np.frombuffer(stored(i), np.uint8).reshape(shape), stored, origins)
+        origins = origins_within(path, range(first, first + size))
 
-    names, notes = corruption_arrays(root), list[str]()
-    default, description = default_corruptions(names, notes), f"CIFAR-{count}-C at {root}"
-    kind, labelling = f"cifar{count}_c", Labelling(classes, how)
-    return Catalog(
-        kind, description, default, tuple(names), one_by_one(domain), labelling, has_severities=True, notes=notes
-    )
+        def open_image(index: int) -> np.ndarray:
+            return np.frombuffer(stored(index), np.uint8).reshape(images.shape[1:])
+
+        return Domain(files, own_labels, Labelling(classes, how), open_image, stored, origins)
+
+    default, notes = default_corruptions(names := tuple(corruption_arrays(root)))
+    kind, description = f"cifar{count}_c", f"CIFAR-{count}-C at {root}"
+    return Catalog(kind, description, default, names, one_by_one(domain), has_severities=True, notes=notes)
 
 
 def _reader(path: Path, images: np.memmap, first: int, count: int) -> Callable[[int], bytes]:

@@ -35,7 +35,7 @@ def demo_catalog(split: str, classes: ClassIndex) -> Catalog:
     numbering, how = classes.for_data_set(CLASSES) or ([], "none")
     notes = [] if numbering else ["The model does not know Fashion-MNIST's classes: not scored."]
     labels = np.array(numbering)[labels] if numbering else np.full(len(labels), NO_LABEL)
-    photo_names = [files[photo] for photo in photos]
+    photo_names, labelling = [files[photo] for photo in photos], Labelling(classes, how)
     origins = origins_within(_path(split), range(len(images)))
 
     def domain(name: str, severity: int) -> Domain:
@@ -47,7 +47,7 @@ def demo_catalog(split: str, classes: ClassIndex) -> Catalog:
             return images[index].tobytes()
 
         variant = "" if name == CLEAN else f"{name}/{severity}"
-        return Domain(files, labels, open_image, stored, origins, photos=photo_names, variant=variant)
+        return Domain(files, labels, labelling, open_image, stored, origins, photos=photo_names, variant=variant)
 
     return Catalog(
         f"demo:{split}",
@@ -55,7 +55,6 @@ def demo_catalog(split: str, classes: ClassIndex) -> Catalog:
         default=(CLEAN,) if split == "public" else tuple(DEMO_CORRUPTIONS),
         available=(*DEMO_CORRUPTIONS, CLEAN),
         domains=one_by_one(domain),
-        labelling=Labelling(classes, how),
         has_severities=True,
         generated=True,
         notes=notes,

@@ -24,9 +24,9 @@ def reading(path: Any) -> Iterator[None]:
         raise lost(path, error) from error
 
 
-def read_file(path: str, length: int = -1) -> bytes:
-    with reading(path), open(path, "rb", buffering=0 if length < 0 else -1) as file:
-        return file.read(length)
+def read_file(path: str) -> bytes:
+    with reading(path), open(path, "rb", buffering=0) as file:
+        return file.read()
 
 
 def read_span(path: Any, offset: int, length: int) -> bytes:

@@ -27,6 +27,7 @@ class Listing(NamedTuple):
     sizes: list[int]
     origins: np.ndarray
     broken: frozenset[str]  # links that lead nowhere. They keep their slots, and are never opened
+    notes: list[str]
 
 
 def is_junk(name: str) -> bool:
@@ -37,7 +38,7 @@ def subfolders(folder: Path) -> dict[str, Path]:
     return {e.name: Path(e.path) for e in _entries(folder) if not is_junk(e.name) and _is_folder(e)}
 
 
-def list_images(root: Path, notes: list[str]) -> Listing:
+def list_images(root: Path) -> Listing:
     files, sizes, origins = list[str](), list[int](), dict[int, None]()
     skipped, again, broken, forbidden = list[str](), list[str](), list[str](), list[str]()
     for name, path, status in walk(root, again):
@@ -61,16 +62,15 @@ def list_images(root: Path, notes: list[str]) -> Listing:
         raise UserError(f"No permission to read {listed(forbidden, 3)} in {root}. Allow it, or move them out.")
     if 2 * len(broken) > len(files):
         raise UserError(f"Most images in {root} are broken links ({listed(broken, 3)}). Mount what they point to.")
-    for names, what in (
+    remarks = (
         (skipped, f"Left out of {root.name}, as hidden or not images"),
         (again, f"Left out of {root.name}, as links to images that it has under another name"),
         (broken, f"Broken links in {root.name}, which count as unreadable images"),
-    ):
-        if names:
-            notes.append(f"{what}: {listed(names, 3)}.")
+    )
+    notes = [f"{what}: {listed(names, 3)}." for names, what in remarks if names]
     order = sorted(range(len(files)), key=files.__getitem__)
     in_order = np.fromiter(origins, np.int64, len(origins))[order]
-    return Listing([files[i] for i in order], [sizes[i] for i in order], in_order, frozenset(broken))
+    return Listing([files[i] for i in order], [sizes[i] for i in order], in_order, frozenset(broken), notes)
 
 
 def walk(root: Path, again: list[str]) -> Iterator[tuple[str, str, os.stat_result | None]]:
