@@ -31,7 +31,7 @@ Rows = Iterator[list[str]]
 
 
 def jpegs(folder: Path, flags: argparse.Namespace) -> Rows:
-    """After a first pass, which loads Numba and fills the file cache."""
+    """After a first pass, which fills the file cache."""
     yield ["224-pixel JPEGs, bicubic to 248 and cropped", "threads", "images a second", "a second of CPU time"]
     _write_jpegs(folder, [f"{number}.jpg" for number in range(flags.images)], side=224)
     for name, fast in (("with the fast extra", True), ("without it", False)):
@@ -59,7 +59,7 @@ def labels(folder: Path, flags: argparse.Namespace) -> Rows:
 
 def _rates(folder: Path, fast: bool, generate: bool) -> list[list[str]]:
     if not fast:
-        sys.modules["numba"] = jpeg.simplejpeg = None  # as if they were not installed
+        jpeg.simplejpeg = None  # as if it were not installed
     stream, rows = _stream(folder, generate=generate), []
     for workers in [core_count(), *sorted({1, min(2, core_count()), core_count()})]:
         wall, cpu = time.perf_counter(), time.process_time()

@@ -1,13 +1,15 @@
 """The contract that every source of images meets."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
+from dptta_jax.data.images.decode import OpenImage
 from dptta_jax.data.labels.classes import ClassIndex
+from dptta_jax.errors import SourceLost
 
 CORRUPTIONS = (
     "gaussian_noise", "shot_noise", "impulse_noise", "defocus_blur", "glass_blur", "motion_blur", "zoom_blur", "snow",
@@ -58,7 +60,7 @@ class Domain:
     files: Sequence[str]
     labels: np.ndarray
     labelling: Labelling
-    open: Callable[[int], Image.Image | np.ndarray]
+    open: Callable[[int], OpenImage]
     stored: Callable[[int], bytes]
     origins: np.ndarray
     sizes: Sequence[int] = ()
@@ -68,6 +70,19 @@ class Domain:
     white_level: int | None = None
     ids: Sequence[str] | None = None
     notes: Sequence[str] = ()
+
+    @contextlib.contextmanager
+    def opened(self, index: int) -> Iterator[OpenImage]:
+        """Closes the image after its use. A lack of memory is the machine's fault, so it stops the run."""
+        try:
+            image = self.open(index)
+            with contextlib.nullcontext() if isinstance(image, np.ndarray) else contextlib.closing(image):
+                yield image
+        except MemoryError as error:
+            raise SourceLost(
+                f"There is not enough memory to decode {self.files[index]}. Give the process more and run the same "
+                "command again, or scale the image down."
+            ) from error
 
     def photo(self, index: int) -> str:
         if self.photos is not None:

@@ -6,7 +6,6 @@ from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
-from PIL import Image
 
 from dptta_jax.data.catalog import Domain
 from dptta_jax.data.images.preprocess import preprocess
@@ -24,12 +23,8 @@ def core_count() -> int:
 def read_image(domain: Domain, index: int, inputs: InputSpec, how: str) -> np.ndarray | str:
     """The model's input, or what is wrong with the picture. Any other fault is raised, a disk's as `SourceLost`."""
     try:
-        image = domain.open(index)
-        try:
+        with domain.opened(index) as image:
             return preprocess(image, inputs, how, domain.white_level)
-        finally:
-            if isinstance(image, Image.Image):
-                image.close()
     except BadImage as error:
         return str(error)
 

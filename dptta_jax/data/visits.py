@@ -16,6 +16,8 @@ from dptta_jax.data.sources.cifar import cifar_catalog, corruption_arrays
 from dptta_jax.data.sources.demo import demo_catalog, is_demo
 from dptta_jax.data.sources.folders import corruption_folders, folder_catalog, tree_catalog
 from dptta_jax.data.sources.generated import generated_catalog
+from dptta_jax.data.sources.npz import npz_catalog
+from dptta_jax.data.sources.parquet import parquet_catalog, parquet_files
 from dptta_jax.data.sources.tfds import tfds_catalog
 from dptta_jax.errors import UserError, suggestion
 
@@ -29,9 +31,13 @@ class Visit(NamedTuple):
 
 def check_exists(source: str) -> None:
     root = Path(source).expanduser()
-    if not is_demo(source) and not source.startswith("tfds:") and not root.is_dir():
+    is_archive = root.suffix.lower() in (".npz", ".parquet") and root.is_file()
+    if not (is_demo(source) or source.startswith("tfds:") or root.is_dir() or is_archive):
         fault = "is a file" if root.exists() else "does not exist"
-        raise UserError(f"The data source {source!r} {fault}. Give a local folder of images, demo, or tfds:NAME.")
+        raise UserError(
+            f"The data source {source!r} {fault}. Give a local folder of images, a .parquet or .npz file, demo, "
+            "or tfds:NAME."
+        )
 
 
 def open_catalog(
@@ -58,6 +64,10 @@ def open_catalog(
         catalog = demo_catalog(source.partition(":")[2] or "test", classes)
     elif source.startswith("tfds:"):
         catalog = tfds_catalog(source.removeprefix("tfds:"), tfds_dir, classes)
+    elif parquet_files(root):
+        catalog = parquet_catalog(root, classes, options, split_into_domains)
+    elif root.is_file():
+        catalog = npz_catalog(root, classes, labels != "none", split_into_domains)
     elif corruption_arrays(root):
         catalog = cifar_catalog(root, classes)
     elif corruption_folders(root) and not split_into_domains:

@@ -3,16 +3,20 @@
 import io
 import struct
 import zlib
+from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pydicom
 import pytest
+import tifffile
 from PIL import Image
 
 from dptta_jax.data.images.preprocess import preprocess
 from dptta_jax.data.loader import read_image
 from tests.data.samples import INPUTS, encoded, opened
 
+CASES = Path(__file__).parent / "cases"
 GREY = np.arange(256, dtype=np.uint8).reshape(16, 16)
 COLOUR = np.stack([GREY, GREY.T, 255 - GREY], -1)
 TWELVE, SIXTEEN = np.rint(GREY * (4095 / 255)).astype(np.uint16), GREY * np.uint16(257)
@@ -21,7 +25,7 @@ TWELVE_COLOUR = np.rint(COLOUR * (4095 / 255)).astype(np.uint16)
 
 def png(pixels, **chunks):
     """Pillow writes neither 16-bit colour nor sBIT."""
-    header = struct.pack(">IIBBBBB", 16, 16, 16, 2 * (pixels.ndim == 3), 0, 0, 0)
+    header = struct.pack(">IIBBBBB", 16, 16, 16, {1: 0, 2: 4, 3: 2, 4: 6}[np.atleast_3d(pixels).shape[2]], 0, 0, 0)
     rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels))
     parts = [name.encode() + data for name, data in {"IHDR": header, **chunks, "IDAT": rows, "IEND": b""}.items()]
     return b"\x89PNG\r\n\x1a\n" + b"".join(
@@ -45,11 +49,41 @@ def dicom(pixels, bits=12, photometric="MONOCHROME2", syntax=None, **tags):
     return file.getvalue()
 
 
-def lookup_table():
+def lookup_table(entries=SIXTEEN, start=100, bits=16, packed=False):
     table = pydicom.Dataset()
-    table.add_new("LUTDescriptor", "US", [256, 100, 16])
-    table.add_new("LUTData", "US", SIXTEEN.ravel().tolist())
+    table.add_new("LUTDescriptor", "US", [entries.size, start, bits])
+    table.add_new("LUTData", *(("OW", entries.tobytes()) if packed else ("US", entries.ravel().tolist())))
     return [table]
+
+
+def items(**tags):
+    (item := pydicom.Dataset()).update(tags)
+    return [item]
+
+
+def rewritten(data, drop=(), **tags):
+    data = pydicom.dcmread(io.BytesIO(data))
+    for name in drop:
+        delattr(data, name)
+    data.update(tags)
+    data.save_as(file := io.BytesIO())
+    return file.getvalue()
+
+
+def float_dicom(pixels, **tags):
+    whole = ("PixelData", "BitsStored", "HighBit", "PixelRepresentation")
+    return rewritten(dicom(TWELVE), whole, BitsAllocated=32, FloatPixelData=np.float32(pixels).tobytes(), **tags)
+
+
+def tiff(pixels, **options):
+    tifffile.imwrite(file := io.BytesIO(), pixels, **options)
+    return file.getvalue()
+
+
+RAMP = np.rint(np.arange(4096) * (255 / 4095)).astype(np.uint8)
+RESCALE = {"PixelValueTransformationSequence": items(RescaleSlope=2, RescaleIntercept=-1000)}
+WINDOW = {"FrameVOILUTSequence": items(WindowCenter=255.5, WindowWidth=511)}
+OPAQUE = np.full_like(TWELVE, 65535)
 
 
 def read(folder, data, name="a.png", **options):
@@ -79,6 +113,31 @@ DECLARED = {
     "DICOM, packed": dicom(TWELVE, syntax=pydicom.uid.RLELossless),
     "DICOM, inverted": dicom(4095 - TWELVE, photometric="MONOCHROME1"),
     "DICOM, table": dicom(GREY + np.uint16(100), VOILUTSequence=lookup_table()),
+    "DICOM, 8-bit table": dicom(TWELVE, VOILUTSequence=lookup_table(RAMP, 0, 8)),
+    "DICOM, packed table": dicom(TWELVE, VOILUTSequence=lookup_table(RAMP, 0, 8, packed=True)),
+    "DICOM, table from below 0": dicom(
+        GREY * np.uint16(1), RescaleSlope=1, RescaleIntercept=-9, VOILUTSequence=lookup_table(start=65527, packed=True)
+    ),
+    "DICOM, table of the modality": dicom(
+        TWELVE, ModalityLUTSequence=lookup_table(RAMP, 0, 12), WindowCenter=128, WindowWidth=256
+    ),
+    "DICOM, enhanced": dicom(GREY + np.uint16(500), SharedFunctionalGroupsSequence=items(**RESCALE, **WINDOW)),
+    "DICOM, enhanced by frame": dicom(
+        np.stack([GREY, GREY.T]) + np.uint16(500),
+        SharedFunctionalGroupsSequence=items(**RESCALE),
+        PerFrameFunctionalGroupsSequence=items(**WINDOW) + items(),
+    ),
+    "DICOM, inverse": dicom(4095 - TWELVE, PresentationLUTShape="INVERSE"),
+    "DICOM, inverse said twice": dicom(4095 - TWELVE, photometric="MONOCHROME1", PresentationLUTShape="INVERSE"),
+    "DICOM, empty tags": dicom(TWELVE, RescaleSlope=None, RescaleIntercept=None, WindowCenter=2048, WindowWidth=4096),
+    "DICOM, floats": float_dicom(GREY / 255),
+    "DICOM, floats in a window": float_dicom(GREY / 255 - 3, WindowCenter=-2.5, WindowWidth=1),
+    "TIFF, doubles": tiff(GREY / 255),
+    "TIFF, 10 bits": encoded(TWELVE >> 2, "TIFF", tiffinfo={281: 1023}),
+    "TIFF, turned": tiff(np.rot90(SIXTEEN), extratags=[(274, "H", 1, 6)]),
+    "TIFF, with alpha": tiff(np.dstack([SIXTEEN, OPAQUE]), photometric="minisblack", extrasamples=["unassalpha"]),
+    "PGM as text": b"P2 16 16 4095\n# values\n" + " ".join(map(str, TWELVE.flat)).encode(),
+    "JPEG 2000, 12 bits": imagecodecs.jpeg2k_encode(TWELVE, bitspersample=12),
     "DICOM, window": dicom(
         GREY * np.int16(2) - 90,
         16,
@@ -108,8 +167,14 @@ def test_what_a_file_declares_is_believed(tmp_path, kind, white_level):
         (b"P5 16 16 65535\n" + TWELVE.astype(">u2").tobytes(), GREY),
         (white_is_zero(4095 - TWELVE), GREY),
         (dicom(TWELVE, 16), GREY),
+        (png(np.dstack([TWELVE, OPAQUE])), GREY),
+        (png(np.dstack([TWELVE_COLOUR, OPAQUE])), COLOUR),
+        (b"P6 16 16 65535\n" + TWELVE_COLOUR.astype(">u2").tobytes(), COLOUR),
+        (imagecodecs.jpeg2k_encode(TWELVE_COLOUR), COLOUR),
+        (tiff(np.moveaxis(TWELVE_COLOUR, 2, 0), photometric="rgb", planarconfig="separate", compression="lzw"), COLOUR),
+        (tiff(TWELVE_COLOUR, photometric="minisblack", planarconfig="contig", byteorder=">"), COLOUR),
     ],
-    ids=["PNG", "colour", "TIFF", "JPEG 2000", "PGM", "white is zero", "DICOM"],
+    ids=lambda value: "",
 )
 def test_12_bits_in_16_get_a_note_until_the_white_level_is_given(tmp_path, data, expected):
     assert "data.white_level" in read(tmp_path, data)[1][0]
@@ -121,6 +186,27 @@ def test_12_bits_in_16_get_a_note_until_the_white_level_is_given(tmp_path, data,
 def test_colour_dicom_and_dicom_with_no_picture(tmp_path):
     assert_shows(read(tmp_path, dicom(COLOUR, 8, "RGB"), "a.dcm")[0], COLOUR)
     assert isinstance(read(tmp_path, dicom(TWELVE)[:-100], "a.dcm")[0], str)
+
+
+@pytest.mark.parametrize("case", [folder.name for folder in sorted(CASES.iterdir())])
+def test_the_files_of_a_case_show_one_picture(case, caplog):
+    stream = opened(CASES / case, white_level=4095 if "signed" in case else None)[1]
+    domain = stream.visits[0].domain
+    assert len(domain.files) == len(list((CASES / case).iterdir())) and not stream.notes
+    first, *others = (read_image(domain, index, INPUTS, "native") for index in range(len(domain.files)))
+    refusals = {"thirteen_bands.tif": "13 bands", "twelve_bit_jpeg.dcm": "pip install 'pylibjpeg"}
+    for name, pixels in zip(domain.files[1:], others, strict=True):
+        if name in refusals:
+            assert refusals[name] in pixels
+        else:
+            assert_shows(pixels, first)
+    assert not caplog.records
+
+
+def test_a_long_dicom_file_is_read_only_as_far_as_its_first_frame(tmp_path, monkeypatch):
+    monkeypatch.setattr("dptta_jax.data.images.dicom._READ_WHOLE", 0)
+    monkeypatch.setattr("dptta_jax.data.images.decode._READ_WHOLE", 0)
+    assert_shows(read(tmp_path, DECLARED["DICOM, frames"][:-100], "a.dcm")[0])
 
 
 def test_values_with_no_scale_name_the_setting(tmp_path):
@@ -139,4 +225,7 @@ def test_arrays_and_images_in_memory():
     assert_shows(preprocess(SIXTEEN, INPUTS))
     assert_shows(preprocess(TWELVE_COLOUR, INPUTS, white_level=4095), COLOUR)
     assert_shows(preprocess(Image.fromarray(TWELVE), INPUTS, white_level=4095))
+    planar = tiff(np.moveaxis(TWELVE_COLOUR, 2, 0), photometric="rgb", planarconfig="separate")
+    for data in (planar, png(TWELVE_COLOUR)):
+        assert_shows(preprocess(Image.open(io.BytesIO(data)), INPUTS, white_level=4095), COLOUR)
     assert preprocess(TWELVE, INPUTS, white_level=3000)[-4:].min() == 255

@@ -77,11 +77,14 @@ def test_a_cifar_file_that_is_cut_short(tmp_path, order):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF", "GIF", "BMP", "WEBP", "PPM", "JPEG2000"])
+@pytest.mark.parametrize(
+    "kind", ["PNG", "JPEG", "TIFF", "GIF", "BMP", "WEBP", "PPM", "JPEG2000", "PNG;16", "TIFF;16", "PPM;16"]
+)
 def test_whatever_bytes_a_file_holds_it_is_an_image_or_has_a_reason(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(decode, "MAX_PIXELS", 10_000)
+    monkeypatch.setattr(decode, "MAX_BYTES", 40_000)
     rng, reasons = np.random.default_rng(0), 0
-    clean = encoded(rng.integers(0, 256, (8, 8, 3), np.uint8), kind)
+    kind, _, deep = kind.partition(";")
+    clean = encoded(rng.integers(0, 256, (8, 8) if deep else (8, 8, 3), np.uint16 if deep else np.uint8), kind)
     (tmp_path / "a.png").write_bytes(clean)
     domain = domain_of(tmp_path)
     for attempt in range(60):
@@ -112,13 +115,16 @@ def test_other_faults_do_not_pass_for_a_bad_picture(tmp_path, monkeypatch):
     stream = opened(write_images(tmp_path, "a.png"))[1]
     with pytest.raises((KeyError, ValueError), match="(?i)cubic"):
         real_slots(stream, dataclasses.replace(INPUTS, interpolation="cubic", crop_fraction=0.5))
-    for owner, name, error in [(loader, "preprocess", TypeError), (Image, "open", MemoryError)]:
+    for owner, name, error, raised in [
+        (loader, "preprocess", TypeError("ours"), pytest.raises(TypeError)),
+        (Image, "open", MemoryError(), pytest.raises(SourceLost, match="not enough memory to decode a.png")),
+    ]:
 
         def fail(*_, error=error, **__):
             raise error
 
         monkeypatch.setattr(owner, name, fail)
-        with pytest.raises(error):
+        with raised:
             real_slots(stream)
 
 

@@ -2,13 +2,17 @@
 
 import io
 import struct
+import sys
+import threading
+import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from dptta_jax.data.images import jpeg, resample
+from dptta_jax.data.images import jpeg
 from dptta_jax.data.images.preprocess import preprocess
 from dptta_jax.data.labels.classes import ClassIndex
 from dptta_jax.data.loader import load_batches, read_image
@@ -71,10 +75,29 @@ def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path, monkeypatc
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)  # as the commands set it
     COLOUR.save(tmp_path / "a.png")
     data = bytearray((tmp_path / "a.png").read_bytes())
-    data[16:24] = struct.pack(">II", 60_000, 60_000)
+    data[16:24] = struct.pack(">II", 15_800, 15_800)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     (tmp_path / "a.png").write_bytes(data)
-    assert "250,000,000" in read_image(domain_of(tmp_path), 0, INPUTS, "model")
+    assert "128,000,000" in read_image(domain_of(tmp_path), 0, INPUTS, "model")
+
+
+def test_large_images_take_turns_and_small_ones_do_not(monkeypatch):
+    module, inside, counts = sys.modules[preprocess.__module__], [], []
+    together = threading.Barrier(2, timeout=30)
+
+    def displayed(image, _):
+        inside.append(image)
+        together.wait() if image.width == 16 else time.sleep(0.02)
+        counts.append(len(inside))
+        return inside.pop()
+
+    monkeypatch.setattr(module, "as_displayed", displayed)
+    monkeypatch.setattr(module, "_budget", module._MemoryBudget(5000))
+    for side, most in ((16, 2), (24, 1), (100, 1)):
+        counts.clear()
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(preprocess, [Image.new("RGB", (side, side))] * 4, [INPUTS] * 4))
+        assert max(counts) == most
 
 
 def test_resizes_the_short_side_and_crops_the_centre_as_timm_does():
@@ -96,21 +119,6 @@ def test_the_loader_decodes_only_what_is_needed_and_only_a_little_ahead(tmp_path
     batches.close()
     assert real.tolist() == [True] * 16 + [False] * 48 and not images[16:].any()
     assert len(decoded) <= 3 * 16
-
-
-@pytest.mark.parametrize(
-    ("size", "kernel", "fraction"),
-    [((224, 224), "bicubic", 0.9), ((301, 260), "bilinear", 0.875), ((64, 500), "lanczos", 1), ((700, 224), "box", 1)],
-)
-def test_a_size_that_recurs_is_resized_by_numba_to_the_very_same_pixels(monkeypatch, size, kernel, fraction):
-    pytest.importorskip("numba")
-    inputs = InputSpec(224, 224, (0.5,) * 3, (0.5,) * 3, kernel, fraction, squash=kernel == "box")
-    harshest = np.random.default_rng(1).choice(np.uint8([0, 1, 128, 255]), (*size, 3))
-    expected = preprocess(harshest, inputs)
-    monkeypatch.setattr(resample, "_RECURS", 0)
-    preprocess(harshest, inputs)
-    monkeypatch.delattr(resample, "_by_pillow")
-    np.testing.assert_array_equal(preprocess(harshest, inputs), expected)
 
 
 @pytest.mark.parametrize("options", [{"subsampling": 0}, {"subsampling": 1}, {"quality": 85}, {"progressive": True}])

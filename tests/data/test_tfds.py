@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 from dptta_jax import UserError
+from dptta_jax.data.copies import copy_counts
 from dptta_jax.data.labels.classes import ClassIndex
 from dptta_jax.data.loader import load_batches
 from dptta_jax.errors import SourceLost
@@ -128,6 +129,35 @@ def test_cifar(tmp_path, fields, name, domain):
 def test_mistakes_are_named(fields, changes, message):
     with pytest.raises(UserError, match=message):
         helpers.plan(fields | changes)
+
+
+def test_floats_and_names_with_signs(tmp_path):
+    import tensorflow_datasets as tfds
+
+    grey = helpers.random_images(1)[0, ..., :1]
+    feature = tfds.features.Image(shape=(16, 16, 1), dtype=np.float32)
+
+    class Ranges(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION, BUILDER_CONFIGS = tfds.core.Version("1.0.0"), (tfds.core.BuilderConfig(name="rgb+ir-1"),)
+
+        def _info(self):
+            return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict({"image": feature}))
+
+        def _split_generators(self, _):
+            return {"test-b": self._generate_examples()}
+
+        def _generate_examples(self):  # TFDS's own encoder needs TensorFlow
+            yield from enumerate([{"image": grey / np.float32(255)}] * 2)
+
+    with (
+        mock.patch("tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled", True),
+        mock.patch.object(type(feature), "encode_example", lambda _, x: encoded(x.view(np.uint8), "PNG").getvalue()),
+    ):
+        builder = Ranges(data_dir=tmp_path, file_format="array_record")
+        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    stream = opened("tfds:ranges/rgb+ir-1:test-b", tfds_dir=str(tmp_path))[1]
+    np.testing.assert_array_equal(next(load_batches(stream, INPUTS))[0][0], grey.repeat(3, 2))
+    assert copy_counts(stream).tolist() == [[2, 2, 1, 1]]
 
 
 @pytest.mark.parametrize("name", ["imagenet2012", "imagenet_r"])

@@ -1,14 +1,16 @@
 """From more than 8 bits a channel to 8. The scale comes from the file itself or from a setting, never from others."""
 
-import io
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from dptta_jax.errors import BadImage
 
-_FULL = 65535
+FULL = 65535
+_VALUES_AT_ONCE = 2**22
 _BITS, _PHOTOMETRIC, _MAX_VALUE = 258, 262, 281  # TIFF's tags
 
 
@@ -18,100 +20,93 @@ class Depth(NamedTuple):
     white: float | None = None  # None where it gives only the size of their container
     inverted: bool = False  # zero is white
     significant_bits: int = 16  # PNG's sBIT
-    wide: bool = False  # 32-bit integers
+    wide: bool = False  # integers of 32 bits or more
+    largest: int = FULL  # that the container holds
 
 
-def declared(image: Image.Image) -> Depth | None:
-    """None for an 8-bit image. Ask before the image is loaded, which drops its file."""
-    if "depth" in image.info and isinstance(image.info["depth"], Depth):
-        return image.info["depth"]
-    if not (image.mode.startswith("I") or image.mode == "F" or _deep_colour(image)):
-        return None
+@dataclasses.dataclass(frozen=True)
+class DeepImage:
+    """An image that Pillow cannot hold, before it is decoded. `read` gives [height, width] and up to 4 channels."""
+
+    size: tuple[int, int]  # width and height
+    depth: Depth
+    read: Callable[[], np.ndarray]
+    bytes_a_pixel: int  # while it is decoded
+    orientation: int = 1  # EXIF's
+    file: IO[bytes] | None = None
+
+    @classmethod
+    def of(cls, pixels: np.ndarray) -> "DeepImage":
+        height, width = pixels.shape[:2]
+        return cls((width, height), Depth(wide=pixels.itemsize > 2), lambda: pixels, pixels[:1, :1].nbytes)
+
+    def close(self) -> None:
+        if self.file:
+            self.file.close()
+
+
+def declared(image: Any) -> Depth | None:
+    """Of a Pillow image; None for 8 bits. Ask before it is loaded, which drops its file and the low bits of colour."""
+    deep_grey, tiles = image.mode.startswith(("I", "F")), getattr(image, "tile", None)
     if image.format == "TIFF":
-        tags = getattr(image, "tag_v2", {})
-        bits, largest = (int(np.max(tags.get(tag, 0))) for tag in (_BITS, _MAX_VALUE))
-        white = 4095 if bits == 12 else largest if 255 < largest < _FULL else None
-        return Depth(white, tags.get(_PHOTOMETRIC) == 0, wide=bits == 32)
-    if image.format == "PNG":
+        return tiff_depth(image.tag_v2.get) if deep_grey else None
+    if tiles and image.format == "PNG" and ";16" in str(tiles[0].args):
         _, found, after = _head(image).partition(b"IDAT")[0].partition(b"sBIT")
         return Depth(significant_bits=after[0] if found and after and 8 <= after[0] < 16 else 16)
-    # Pillow has stretched these two from the depth that they declare to 16 bits.
-    if image.format == "PPM" and image.mode != "F":
-        return Depth(None if _decoder(image) == "raw" else _FULL)
-    if image.format == "JPEG2000":
-        return Depth(None if _head(image).partition(b"\xff\x4f\xff\x51")[2][38:39] == b"\x0f" else _FULL)
-    return Depth(wide=image.mode == "I")
+    if image.format not in ("PPM", "JPEG2000") or image.mode in ("1", "F"):
+        return Depth(wide=image.mode == "I") if deep_grey else None
+    if not tiles:  # Pillow has stretched these two from the depth that they declare to 16 bits
+        return Depth(FULL) if deep_grey else None
+    if image.format == "PPM":
+        largest = tiles[0].args[1] if isinstance(tiles[0].args, tuple) else FULL if deep_grey else 255
+    else:  # the first channel's bits, less one and with a sign, in the code stream's SIZ segment
+        bits = int.from_bytes(_head(image).partition(b"\xff\x4f\xff\x51")[2][38:39] or b"\x0f" * deep_grey)
+        largest = 2 ** ((bits & 127) + (bits < 128)) - 1
+    return Depth(None if largest >= FULL else largest) if largest > 255 else None
 
 
-def low_bytes(image: Any) -> Image.Image | None:
-    """Pillow keeps only the high bytes of 16-bit colour. Read in the other byte order, it keeps the low ones."""
-    if not _deep_colour(image):
-        return None
-    image.fp.seek(0)
-    other: Any = Image.open(io.BytesIO(image.fp.read()), formats=[image.format])
-    layout = _layout(image)
-    swapped = layout[:-1] + ("L" if layout.endswith("B") else "B")
-    other.tile = [t._replace(args=swapped if isinstance(t.args, str) else (swapped, *t.args[1:])) for t in other.tile]
-    return other
+def tiff_depth(tag: Callable[[int], Any]) -> Depth:
+    bits, largest = (int(np.max(tag(number) or 0)) for number in (_BITS, _MAX_VALUE))
+    white = 2**bits - 1 if 0 < bits < 16 else largest if 255 < largest < FULL else None
+    return Depth(white, tag(_PHOTOMETRIC) == 0, wide=bits >= 32)
 
 
-def to_8_bits(image: Image.Image, low: Image.Image | None, depth: Depth, white_level: int | None) -> Image.Image:
+def to_8_bits(pixels: np.ndarray, depth: Depth, white_level: int | None) -> Image.Image:
     """Pillow's own conversion would clip every value above 255 to white."""
-    pixels = np.asarray(image, np.float32)
-    if pixels.ndim == 3:
-        if low is None and depth.white is None:
-            return image
-        pixels = pixels * 256 + (128 if low is None else np.asarray(low))
-    return Image.fromarray(scaled(pixels, depth, white_level, fractions=image.mode == "F"))
-
-
-def scaled(pixels: np.ndarray, depth: Depth, white_level: int | None, fractions: bool = False) -> np.ndarray:
-    if not np.isfinite(pixels).all():
+    pixels = np.atleast_3d(pixels)
+    colours = 1 if pixels.shape[2] < 3 else 3
+    if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
         raise BadImage("some of its values are not finite")
-    white = depth.white or _white(pixels, depth, white_level, fractions)
-    levels = np.rint(pixels.astype(np.float32).clip(0, white) * (255 / white)).astype(np.uint8)
-    if pixels.shape[2:] == (4,):  # opacity is not a brightness
-        levels[..., 3] = np.where(pixels[..., 3].max() > white, pixels[..., 3] // 256, levels[..., 3])
-    return 255 - levels if depth.inverted else levels
+    white = np.full(pixels.shape[2], depth.white or _white(pixels[..., :colours], depth, white_level), np.float32)
+    if (opacity := pixels[..., colours:]).size and opacity.max() > white[0]:  # it is not a brightness
+        white[colours:] = FULL
+    levels, rows = np.empty(pixels.shape, np.uint8), max(1, _VALUES_AT_ONCE // pixels[0].size)
+    for top in range(0, len(pixels), rows):
+        levels[top : top + rows] = np.rint(pixels[top : top + rows].astype(np.float32).clip(0, white) * (255 / white))
+    if depth.inverted:
+        levels[..., :colours] ^= 255
+    return Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
 
 
-def _white(pixels: np.ndarray, depth: Depth, white_level: int | None, fractions: bool) -> float:
-    least, most, bits = pixels.min(), pixels.max(), depth.significant_bits
+def _white(pixels: np.ndarray, depth: Depth, white_level: int | None) -> float:
+    least, most, bits, fractions = pixels.min(), pixels.max(), depth.significant_bits, pixels.dtype.kind in "fb"
     if least >= 0 and fractions and most <= 1:
         return 1
     if least >= 0 and depth.wide and not fractions and most <= 255:  # 8-bit pixels, saved from an array of ints
         return 255
     if bits < 16:  # PNG asks writers to stretch such values to 16 bits, and some do not
-        kept = pixels // 2 ** (16 - bits)
-        stretched = (
-            not (pixels % 2 ** (16 - bits)).any() or np.abs(kept * (_FULL / (2**bits - 1)) - pixels).max() <= 1.5
-        )
-        return _FULL if stretched or most >= 2**bits else 2**bits - 1
-    in_range = least >= 0 and most <= _FULL and not fractions
+        values, step = np.unique(pixels), 2 ** (16 - bits)
+        stretched = not (values % step).any() or np.abs(values // step * (FULL / (2**bits - 1)) - values).max() <= 1.5
+        return FULL if stretched or most >= 2**bits else 2**bits - 1
+    in_range = least >= 0 and most <= depth.largest and not fractions
     # An image that would come out mostly white is of another depth than the setting is meant for.
     if white_level and not (in_range and (pixels >= 2 ** int(white_level).bit_length()).mean() > 0.5):
         return white_level
     if not in_range:
         raise BadImage(f"its values run from {least:g} to {most:g}; set data.white_level to the value of white")
-    return _FULL
+    return depth.largest
 
 
-def _deep_colour(image: Image.Image) -> bool:
-    return image.mode in ("RGB", "RGBA") and _layout(image)[:-1] in ("RGB;16", "RGBX;16", "RGBA;16")
-
-
-def _layout(image: Image.Image) -> str:
-    tiles = getattr(image, "tile", None)
-    args = tiles[0].args if tiles else None
-    return str(args[0] if isinstance(args, tuple) and args else args)
-
-
-def _decoder(image: Image.Image) -> str | None:
-    return next((tile.codec_name for tile in getattr(image, "tile", ())), None)
-
-
-def _head(image: Image.Image) -> bytes:
-    if (file := getattr(image, "fp", None)) is None:
-        return b""
-    file.seek(0)
-    return file.read(65536)
+def _head(image: Any) -> bytes:
+    image.fp.seek(0)
+    return image.fp.read(65536)

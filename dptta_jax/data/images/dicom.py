@@ -1,59 +1,110 @@
 """DICOM, through pydicom, as a viewer would first show it."""
 
-from collections.abc import Callable
-from typing import IO, Any
+import io
+import re
+from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from dptta_jax.data.images.depth import Depth
+from dptta_jax.data.images.depth import FULL, DeepImage, Depth
 from dptta_jax.errors import BadImage
 
+# Without a preamble a file begins with a tag of an early group, and then a value representation or a short length.
+_FIRST_ELEMENT = re.compile(rb"(?s)([\x02\x08\x10\x18\x20\x28]\0|\0\x08)..([A-Z]{2}|.\0\0\0)")
+_READ_WHOLE = 64 * 2**20  # bytes. Of a longer file, only the first frame is read
+_BYTES_A_PIXEL = 16  # pydicom windows in float64
 
-def is_dicom(file: IO[bytes]) -> bool:
-    head = file.read(132)
-    file.seek(0)
-    return head[128:] == b"DICM"
+
+def is_dicom(head: bytes) -> bool:
+    return head[128:132] == b"DICM" or bool(_FIRST_ELEMENT.match(head))
 
 
-def read(file: Any, check_size: Callable[[int, int], None]) -> Image.Image:
-    """The first frame. A grey one stays deep, and carries its `Depth`."""
+def open_dicom(file: Any) -> DeepImage:
+    """The first frame."""
     import pydicom
-    from pydicom import pixels
+    from pydicom import pixels, uid
 
-    header = pydicom.dcmread(file, stop_before_pixels=True)
+    header: Any = pydicom.dcmread(file, stop_before_pixels=True, force=True)
     if "Rows" not in header:
         raise BadImage("a DICOM file that holds no image")
-    check_size(header.Columns, header.Rows)
+    if not header.file_meta.get("TransferSyntaxUID"):
+        implicit, little = header.original_encoding
+        explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
+        header.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
     syntax = header.file_meta.TransferSyntaxUID
-    if syntax.is_compressed and not pixels.get_decoder(syntax).is_available:
-        raise BadImage(f"pydicom has no decoder for {syntax.name}; pip install python-gdcm")
-    file.seek(0)
-    values = pixels.pixel_array(pydicom.dcmread(file) if syntax.is_deflated else file, index=0)
-    bits = header.BitsStored
+    for groups in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):  # enhanced CT and MR
+        for name in ("PixelValueTransformationSequence", "FrameVOILUTSequence"):
+            header.update(_first(_first(header.get(groups), {}).get(name), {}))
+
+    def stored() -> np.ndarray:
+        source = file
+        if file.seek(0, io.SEEK_END) <= _READ_WHOLE or syntax.is_deflated or not header.preamble:
+            file.seek(0)
+            source = pydicom.dcmread(file, force=True)  # which forgives a file that is not as its header says
+            source.file_meta.TransferSyntaxUID = syntax
+        try:
+            return pixels.pixel_array(source, index=0)
+        except RuntimeError as error:
+            reason = str(error).strip().splitlines()[-1].strip()[:120]
+            raise BadImage(
+                f"it is damaged, or needs a decoder for {syntax.name}: pip install 'pylibjpeg[all]' ({reason})"
+            ) from error
+
+    bits, signed = header.get("BitsStored") or 32, header.get("PixelRepresentation") == 1
     if header.PhotometricInterpretation == "PALETTE COLOR":
-        values = pixels.apply_color_lut(values, header)
-        bits = 16 if values.max() > 255 else 8
-    if values.ndim == 3:
-        return Image.fromarray(np.rint(values * (255 / (2**bits - 1))).clip(0, 255).astype(np.uint8))
-    values, white = _windowed(values, header)
-    image = Image.fromarray(values)
-    image.info["depth"] = Depth(white, inverted=header.PhotometricInterpretation == "MONOCHROME1")
-    return image
+        depth, read = Depth(wide=True), lambda: pixels.apply_color_lut(stored(), header)
+    elif header.get("SamplesPerPixel", 1) > 1:
+        depth, read = Depth(2**bits - 1 if bits != 16 else None), stored
+    elif table := _first(header.get("VOILUTSequence")):
+        entry_bits = table.LUTDescriptor[2] if _entries(table, header).max() >> table.LUTDescriptor[2] == 0 else 16
+        depth, read = Depth(2**entry_bits - 1), lambda: _looked_up(_rescaled(stored(), header), table, header)
+    elif window := _window(header):
+        depth, read = Depth(255), lambda: pixels.apply_windowing(_rescaled(stored(), header), window)
+    else:
+        largest = 2 ** (bits - signed) - 1
+        depth = Depth(largest) if bits < 16 else Depth(wide=bits > 16, largest=min(largest, FULL))
+        read = (lambda: stored().clip(0)) if signed else stored
+    # A file that has both says the same thing twice.
+    inverted = header.PhotometricInterpretation == "MONOCHROME1" or header.get("PresentationLUTShape") == "INVERSE"
+    return DeepImage((header.Columns, header.Rows), depth._replace(inverted=inverted), read, _BYTES_A_PIXEL, file=file)
 
 
-def _windowed(stored: np.ndarray, header: Any) -> tuple[np.ndarray, float | None]:
-    """Values from 0, and the value of white if the file gives it."""
-    from pydicom import pixels
+def _first(value: Any, default: Any = None) -> Any:
+    """Of a tag that may be absent or empty, or hold one value or several."""
+    return value if isinstance(value, int | float) else value[0] if value else default
 
-    if not header.get("VOILUTSequence") and None in (header.get("WindowCenter"), header.get("WindowWidth")):
-        signed = header.PixelRepresentation
-        white = None if header.BitsStored == 16 and not signed else 2 ** (header.BitsStored - signed) - 1
-        return stored.clip(0).astype(np.int32), white
-    values = pixels.apply_modality_lut(stored, header)
-    if header.get("VOILUTSequence"):
-        values = pixels.apply_voi(np.rint(values).astype(np.int32), header)
-        return values.astype(np.int32), 2 ** header.VOILUTSequence[0].LUTDescriptor[2] - 1
-    # pydicom's output range depends on several tags. Values far outside the window show where it ends.
-    black, white = pixels.apply_windowing(np.array([-1e12, 1e12]), header)
-    return ((pixels.apply_windowing(values, header) - black) / (white - black)).astype(np.float32), 1
+
+def _window(header: Any) -> Any:
+    """The first window, as a data set under which pydicom gives values from 0 to 255; None if there is none."""
+    import pydicom
+
+    centre, width = _first(header.get("WindowCenter")), _first(header.get("WindowWidth"))
+    if centre is None or width is None or width <= 0:
+        return None
+    function, window = str(header.get("VOILUTFunction")).upper(), pydicom.Dataset()
+    if function not in ("SIGMOID", "LINEAR_EXACT"):  # the usual function is for whole numbers
+        function = "LINEAR_EXACT" if width < 1 or "BitsStored" not in header else "LINEAR"
+    window.update({"WindowCenter": centre, "WindowWidth": width, "VOILUTFunction": function})
+    window.update({"PhotometricInterpretation": "MONOCHROME2", "BitsStored": 8, "PixelRepresentation": 0})
+    return window
+
+
+def _rescaled(values: np.ndarray, header: Any) -> np.ndarray:
+    if table := _first(header.get("ModalityLUTSequence")):
+        return _looked_up(values, table, header)
+    return values * np.float32(_first(header.get("RescaleSlope")) or 1) + _first(header.get("RescaleIntercept"), 0)
+
+
+def _looked_up(values: np.ndarray, table: Any, header: Any) -> np.ndarray:
+    """pydicom keeps the index in the entries' type, so that with 8-bit entries it wraps."""
+    entries, start = _entries(table, header), table.LUTDescriptor[1]
+    if start >= 2**15 and _first(header.get("RescaleIntercept"), 0) < 0:  # a signed number, stored as unsigned
+        start -= 2**16
+    return entries.take(np.rint(values).astype(np.int32) - start, mode="clip")
+
+
+def _entries(table: Any, header: Any) -> np.ndarray:
+    if not isinstance(table.LUTData, bytes):
+        return np.array(table.LUTData, np.uint16, ndmin=1)
+    count, word = table.LUTDescriptor[0] or 2**16, "<u2" if header.original_encoding[1] else ">u2"
+    return np.frombuffer(table.LUTData, word if len(table.LUTData) >= 2 * count else np.uint8)[:count]

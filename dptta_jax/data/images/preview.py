@@ -1,13 +1,10 @@
 """Looks at a few of a domain's images before the run, to warn their owner. Nothing acts on what it finds."""
 
-import contextlib
-
 import numpy as np
-from PIL import Image
 
 from dptta_jax.data.catalog import Domain
-from dptta_jax.data.images.decode import as_displayed
-from dptta_jax.data.images.depth import declared
+from dptta_jax.data.images.decode import as_displayed, decoded_bytes, with_all_bits
+from dptta_jax.data.images.depth import DeepImage
 from dptta_jax.errors import BadImage
 
 _SAMPLE = 16
@@ -30,20 +27,21 @@ def pixel_notes(name: str, domain: Domain) -> list[str]:
     if 2 * len(faults) > len(sample):
         notes.append(f"{len(faults)} of {len(sample)} images sampled in {name} are unreadable ({faults[0]}).")
     if dark:
+        mend = "Set data.white_level to the value of white: 4095 for 12 bits."
         notes.append(
             f"{len(dark)} of {deep} deep images sampled in {name} are nearly black, or blank, such as {dark[0]}. "
-            "Set data.white_level to the value of white: 4095 for 12 bits."
+            + (f"Check that white is as high as {domain.white_level} in them." if domain.white_level else mend)
         )
     return notes
 
 
 def _brightest(domain: Domain, index: int) -> int | None:
-    """How far a deep image's values reach, of 255. Others are not decoded."""
-    image = domain.open(index)
-    if not isinstance(image, Image.Image):
-        return None
-    with contextlib.closing(image):
-        if (depth := declared(image)) is None:
+    """How far the values of a deep image that declares no white reach, of 255. Others are not decoded."""
+    with domain.opened(index) as image:
+        if isinstance(image, np.ndarray):
             return None
-        pixels = np.asarray(as_displayed(image, 3, domain.white_level))
-        return int(255 - pixels.min() if depth.inverted else pixels.max())
+        decoded_bytes(image := with_all_bits(image))
+        if not isinstance(image, DeepImage) or image.depth.white:
+            return None
+        pixels = np.asarray(as_displayed(image, domain.white_level))
+        return int(255 - pixels.min() if image.depth.inverted else pixels.max())

@@ -13,8 +13,12 @@ from dptta_jax.tables import Row
 Cells = Sequence[str]
 Find = Callable[[str], list[int]]
 # Likeliest first. Letter case and separators do not count: ClassId is class_id.
-_FILE = ("file", "filename", "path", "filepath", "image", "imageid", "imagename", "imagepath", "imagefile", "img", "id")
-_LABEL = ("label", "labels", "class", "classname", "classid", "category", "target", "wnid", "labelname", "labelid")
+FILE_HEADINGS = (
+    "file", "filename", "path", "filepath", "image", "imageid", "imagename", "imagepath", "imagefile", "img", "id",
+)  # fmt: skip
+LABEL_HEADINGS = (
+    "label", "labels", "class", "classname", "classid", "category", "target", "wnid", "labelname", "labelid",
+)  # fmt: skip
 _BOXES = re.compile(r"(.+?)(?: [\d.]+){4}(?: \1(?: [\d.]+){4})*")  # as in ImageNet's localisation labels
 _HOT, _COLD = re.compile(r"1([.,]0+)?|true", re.IGNORECASE), re.compile(r"(0([.,]0+)?|false)?", re.IGNORECASE)
 
@@ -50,10 +54,10 @@ def find_header(head: Sequence[Row], find: Find, classes: ClassIndex, given: Seq
     if len(wide) > 1 and wide[0][1] == ["0", "1"] and any(map(is_file_name, wide[1][1])):  # pandas's own headings
         return wide[0]
     first = next((n for n, (_, cells) in enumerate(wide) if any(map(find, cells))), len(wide))
-    words = {*_FILE, *_LABEL, *(_word(name) for name in given if not name.isdigit())} - {""}
+    words = {*FILE_HEADINGS, *LABEL_HEADINGS, *(heading(name) for name in given if not name.isdigit())} - {""}
 
     def known(row: Row) -> int:
-        named = [text for text in row[1] if _word(text) in words and not classes.named(text)]
+        named = [text for text in row[1] if heading(text) in words and not classes.named(text)]
         return 0 if any(map(is_file_name, row[1])) else min(2, len(named))
 
     if best := max(map(known, wide[: first + 1]), default=0):
@@ -75,7 +79,9 @@ def find_columns(
     values = [[cell(cells, column) for cells in sample] for column in range(width)]
     options = ("data.file_column", "data.label_column", "data.ids")
     file, label, ids = (given_column(header, width, *pair) for pair in zip(given, options, strict=True))
-    headed = [n for word in _LABEL for n, text in enumerate(header) if _word(text) == word and n not in (file, ids)]
+    headed = [
+        n for word in LABEL_HEADINGS for n, text in enumerate(header) if heading(text) == word and n not in (file, ids)
+    ]
     headed = [column for column in headed if not classes.named(header[column])]
     if file is None:
         file = _file_column(header, {n: values[n] for n in range(width) if n not in (label, *headed[:1])}, find)
@@ -112,8 +118,8 @@ def _file_column(header: Cells, values: dict[int, list[str]], find: Find) -> int
     found = {column: [find(text) for text in texts] for column, texts in values.items()}
 
     def merit(column: int) -> tuple[bool, bool, int, bool]:
-        word, files = _word(cell(header, column)), {tuple(match) for match in found[column] if match}
-        headed = bool(files) and word in _FILE and word != "id"
+        word, files = heading(cell(header, column)), {tuple(match) for match in found[column] if match}
+        headed = bool(files) and word in FILE_HEADINGS and word != "id"
         spelled_out = any(
             match and is_file_name(text) for text, match in zip(values[column], found[column], strict=True)
         )
@@ -132,8 +138,8 @@ def _file_column(header: Cells, values: dict[int, list[str]], find: Find) -> int
         )
     if all(as_number(text) is not None for text in values[best[0]] if text):  # so they may only count the rows
         for column in sorted(set(values) - set(best)):
-            word = _word(cell(header, column))
-            headed = word in _FILE and not word.endswith("id") and not merits[best[0]][1]
+            word = heading(cell(header, column))
+            headed = word in FILE_HEADINGS and not word.endswith("id") and not merits[best[0]][1]
             for number, text in zip(values[best[0]], values[column], strict=True):
                 path = text.partition("?")[0]
                 if (is_file_name(path) or (headed and text)) and re.findall(r"\d+", Path(path).stem)[-1:] != [number]:
@@ -150,7 +156,7 @@ def _check_names_agree(header: Cells, values: Sequence[Cells], label: int, file:
         return  # reading the column will say so
     reading = classes.read(dict.fromkeys(labels, _title(header, label))).classes
     for column, texts in enumerate(values):
-        if column not in (label, file) and "pred" not in _word(cell(header, column)) and _has_names(texts, classes):
+        if column not in (label, file) and "pred" not in heading(cell(header, column)) and _has_names(texts, classes):
             pairs = ((name, reading.get(text, NO_LABEL)) for name, text in zip(texts, values[label], strict=True))
             classes.check_agreement(pairs, _title(header, column), "Name the column to use in data.label_column.")
 
@@ -159,7 +165,7 @@ def given_column(header: Cells, width: int, name: str, option: str) -> int | Non
     if not name:
         return None
     exact = [column for column, text in enumerate(header) if text == name]
-    loose = [column for column, text in enumerate(header) if text and _word(text) == _word(name)]
+    loose = [column for column, text in enumerate(header) if text and heading(text) == heading(name)]
     placed = [int(name) - 1] if name.isdecimal() and 1 <= int(name) <= width else []
     if not (found := exact or loose or placed):
         headings = f"one of its headings ({listed(header, 12)}), or " if header else ""
@@ -177,7 +183,7 @@ def _without_boxes(text: str, classes: ClassIndex) -> str:
     return found[1] if found and not classes.named(text) else text
 
 
-def _word(text: str) -> str:
+def heading(text: str) -> str:
     return re.sub(r"[\W_]+", "", text.casefold())
 
 

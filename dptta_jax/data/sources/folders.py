@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from dptta_jax.data.catalog import (
     CLEAN,
@@ -19,7 +18,7 @@ from dptta_jax.data.catalog import (
     Request,
     default_corruptions,
 )
-from dptta_jax.data.images.decode import open_file
+from dptta_jax.data.images.decode import OpenImage, open_file
 from dptta_jax.data.labels.classes import NO_LABEL, ClassIndex
 from dptta_jax.data.labels.file_finder import FileFinder
 from dptta_jax.data.labels.folder_labels import ids_from_folders, labels_from_folders
@@ -122,7 +121,7 @@ def _domain(folder: Path, listing: Listing, labels: Labels, number: int) -> Doma
     def path(index: int) -> str:
         return f"{folder}/{files[index]}"
 
-    def open_image(index: int) -> Image.Image | np.ndarray:
+    def open_image(index: int) -> OpenImage:
         if files[index] in broken:
             raise BadImage("a link that leads nowhere")
         return open_file(path(index), sizes[index])

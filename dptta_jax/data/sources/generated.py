@@ -16,9 +16,8 @@ import numpy as np
 from PIL import Image
 
 from dptta_jax.data.catalog import CLEAN, CORRUPTIONS, TUNING_CORRUPTIONS, Catalog, Domain, one_by_one
-from dptta_jax.data.images.decode import open_bytes
+from dptta_jax.data.images.decode import OpenImage, open_bytes
 from dptta_jax.data.images.preprocess import preprocess
-from dptta_jax.data.images.resample import size_of
 from dptta_jax.errors import UserError, first_line
 from dptta_jax.inputs import InputSpec
 
@@ -59,11 +58,11 @@ def generated_catalog(clean: Catalog) -> Catalog:
     )
 
 
-def corrupt(photos: Domain, index: int, name: str, severity: int) -> Image.Image | np.ndarray:
+def corrupt(photos: Domain, index: int, name: str, severity: int) -> OpenImage:
     """The same for one file name, corruption and severity, whatever the run's seed and order."""
-    image = photos.open(index)
-    already_framed = size_of(image) == (224, 224)
-    pixels = preprocess(image, _AS_IMAGENET_C, "native" if already_framed else "model", photos.white_level)
+    with photos.opened(index) as image:
+        already_framed = (image.shape[:2] if isinstance(image, np.ndarray) else image.size) == (224, 224)
+        pixels = preprocess(image, _AS_IMAGENET_C, "native" if already_framed else "model", photos.white_level)
     seed = zlib.crc32(f"{photos.photo(index)}/{name}/{severity}".encode(errors="backslashreplace"))
     with _loading:
         library = _library()

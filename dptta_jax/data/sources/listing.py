@@ -125,7 +125,8 @@ def _is_image(path: str, status: os.stat_result | None) -> bool:
         if status is None or (extension and not os.access(path, os.R_OK)):
             return False
         with reading(path), open(path, "rb") as file:
-            extension = ".dcm" if is_dicom(file) else ""
+            head = file.read(1024)
+        extension = ".dcm" if is_dicom(head) and (head[128:132] == b"DICM" or b"1.2.840.10008" in head) else ""
         if not extension:
             return _has_image_header(path)
     if extra := missing_extra(extension):

@@ -16,7 +16,8 @@ from dptta_jax.data.catalog import (
     default_corruptions,
     one_by_one,
 )
-from dptta_jax.data.images.decode import open_bytes
+from dptta_jax.data.images.decode import OpenImage, open_bytes
+from dptta_jax.data.images.depth import DeepImage, Depth
 from dptta_jax.data.labels.classes import NO_LABEL, ClassIndex
 from dptta_jax.data.labels.imagenet import subset_named
 from dptta_jax.data.sources.disk import lost, origins_within
@@ -115,8 +116,12 @@ def _domain(builder: Any, split: str | None, labelling: Labelling) -> Domain:
     def stored(index: int) -> bytes:
         return b"".join(features(positions[index])[image_key].bytes_list.value[:1])
 
-    def open_image(index: int) -> Any:
-        return open_bytes(stored(index))
+    def open_image(index: int) -> OpenImage:
+        image = open_bytes(stored(index))
+        if info.features[image_key].np_dtype != np.float32 or isinstance(image, np.ndarray | DeepImage):
+            return image
+        # TFDS keeps the four bytes of a float as the four channels of a PNG.
+        return DeepImage(image.size, Depth(), lambda: np.asarray(image).view("<f4"), 8)
 
     return Domain(files, np.array(labels), labelling, open_image, stored, origins[list(positions)], notes=notes)
 
