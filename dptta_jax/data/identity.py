@@ -58,8 +58,11 @@ def check_appearances(stream: Stream, max_appearances: int) -> None:
         )
 
 
-def shared_photo(public: Stream, private: Stream) -> str | None:
-    """A file of `public` that is also in `private`, by a link or as a copy, or is the clean original of one there."""
+def shared_photo(public: Stream, private: Stream, by_content: bool = True) -> str | None:
+    """A file of `public` that is also in `private`, by a link or as a copy, or is the clean original of one there.
+
+    Without `by_content`, copies are not looked for, so the answer follows from public names and links alone.
+    """
     own, theirs = distinct_files(public)[0], distinct_files(private)[0]
     origins = {domain.origins[index] for domain, index in theirs}
     # Unrelated folders share names such as 001.jpg, so a name is proof only for ImageNet's own.
@@ -67,6 +70,8 @@ def shared_photo(public: Stream, private: Stream) -> str | None:
     for domain, index in own:
         if domain.origins[index] in origins or domain.photo(index) in names:
             return domain.files[index]
+    if not by_content:
+        return None
     if all(domain.sizes for domain, _ in own):
         sizes = {domain.sizes[index] for domain, index in own}
         theirs = [(domain, index) for domain, index in theirs if not domain.sizes or domain.sizes[index] in sizes]

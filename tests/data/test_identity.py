@@ -64,6 +64,8 @@ def test_public_data_may_not_hold_a_private_file_under_another_name(tmp_path, li
     assert identity.shared_photo(opened(public)[1], opened(private)[1]) is None
     link(private / "a.png", public / "b.png")
     assert identity.shared_photo(opened(public)[1], opened(private)[1]) == "b.png"
+    by_name = identity.shared_photo(opened(public)[1], opened(private)[1], by_content=False)
+    assert by_name == (None if link is shutil.copy else "b.png")
 
 
 def test_copies_get_a_note_and_are_no_repeats(tmp_path):

@@ -35,8 +35,10 @@ def parquet_files(root: Path) -> list[Path]:
 def parquet_catalog(root: Path, classes: ClassIndex, options: LabelOptions, all_splits: bool) -> Catalog:
     splits = defaultdict(list)
     for path in parquet_files(root):
-        found = _SPLIT.fullmatch(path.stem) or _SPLIT.fullmatch(path.parent.name)
-        splits[(found[1] or found[2]) if found else root.absolute().stem].append(path)
+        found = _SPLIT.fullmatch(path.stem)
+        by_folder = path.stem.isdigit() or path.parent.name in ("train", "test", "validation")  # as test/0000.parquet
+        otherwise = path.absolute().parent.name if by_folder else root.absolute().stem
+        splits[(found[1] or found[2]) if found else otherwise].append(path)
     for name, paths in splits.items():
         if len(folders := {path.parent for path in paths}) > 1 and len({path.name for path in paths}) < len(paths):
             raise UserError(f"{listed(sorted(folders), 3)} each have a split {name}. Set data.source to one of them.")
