@@ -5,10 +5,12 @@ python -m dptta_jax.main --config=tent --config.data.source=/data/imagenet-c --c
 """
 
 from dptta_jax.cli import flags, process, summary
+from dptta_jax.cli.workdirs import chosen_workdir
 from dptta_jax.running import hosts
 from dptta_jax.running.job import run_job
 from dptta_jax.running.plan import Planner, plan_trials
 from dptta_jax.storage.manifest import stored_trials
+from dptta_jax.storage.neighbours import runs_beside
 from dptta_jax.storage.workdir import Workdir
 
 
@@ -18,14 +20,16 @@ def main(words: list[str]) -> None:
     given, rest = parser.parse_known_args(words)
     config = flags.single_config(given.config, rest)
     process.join_hosts(given)
+    workdir = Workdir(hosts.from_leader(lambda: chosen_workdir(given.workdir, config.mode, [config])))
     trials = plan_trials([config], False, Planner(hosts.from_leader(lambda: stored_trials(given.workdir))))
     process.say(summary.run_opening(trials[0]))
     if given.dry_run:
         return
-    workdir = Workdir(given.workdir or hosts.from_leader(lambda: flags.new_workdir(config.mode)))
     process.say(f"Workdir  {workdir.location}")
     [results] = run_job(trials, workdir, process.say)
     process.say(summary.run_closing(results))
+    if config.mode != "source" and (others := runs_beside(workdir, [results])):
+        process.say(summary.total_with(others, [results]))
 
 
 if __name__ == "__main__":

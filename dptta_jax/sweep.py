@@ -7,6 +7,7 @@
 """
 
 from dptta_jax.cli import flags, process, summary
+from dptta_jax.cli.workdirs import chosen_workdir
 from dptta_jax.config.files import read_config
 from dptta_jax.config.grid import expand
 from dptta_jax.errors import UserError
@@ -14,6 +15,7 @@ from dptta_jax.running import hosts
 from dptta_jax.running.job import run_job
 from dptta_jax.running.rate_search import RateSearch
 from dptta_jax.storage.manifest import stored_trials
+from dptta_jax.storage.neighbours import runs_beside
 from dptta_jax.storage.workdir import Workdir
 
 
@@ -32,14 +34,17 @@ def main(words: list[str]) -> None:
     }
     configs = expand(config, grids or [{}], axes)
     process.join_hosts(given)
+    workdir = Workdir(hosts.from_leader(lambda: chosen_workdir(given.workdir, "sweep", configs)))
     search = RateSearch(configs, hosts.from_leader(lambda: stored_trials(given.workdir)))
     process.say(summary.sweep_opening(search.planned, search.trials, list_trials=given.dry_run))
     if given.dry_run:
         return
-    workdir = Workdir(given.workdir or hosts.from_leader(lambda: flags.new_workdir("sweep")))
     process.say(f"Workdir  {workdir.location}")
     trials = search.tuned_trials(workdir, process.say)
-    process.say(summary.sweep_closing(trials, run_job(trials, workdir, process.say)))
+    results = run_job(trials, workdir, process.say)
+    process.say(summary.sweep_closing(trials, results))
+    if others := runs_beside(workdir, results):
+        process.say(summary.total_with(others, results))
     if given.report and hosts.is_leader():
         from dptta_jax.reporting.page import write_report  # Matplotlib is slow to import
 

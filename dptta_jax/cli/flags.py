@@ -1,9 +1,7 @@
 """Command-line flags."""
 
 import argparse
-import datetime
 import textwrap
-import uuid
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -62,10 +60,6 @@ def single_config(name: str, words: Sequence[str]) -> Config:
     if config.tuning_rates:
         raise UserError("tuning_rates takes several runs. Give the same flags to python -m dptta_jax.sweep.")
     return config
-
-
-def new_workdir(label: str) -> str:
-    return f"runs/{datetime.datetime.now():%Y%m%d-%H%M%S}-{label}-{uuid.uuid4().hex[:4]}"
 
 
 def _fields_help() -> str:

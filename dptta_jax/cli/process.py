@@ -16,6 +16,7 @@ from dptta_jax.data.loader import core_count
 from dptta_jax.errors import SourceLost, UserError, first_line, printable
 from dptta_jax.running import hosts
 from dptta_jax.running.stopping import Stopped
+from dptta_jax.storage.workdir import Unreachable
 
 _A_DAY = 86_400
 
@@ -41,6 +42,8 @@ def set_up_process() -> None:
 
 def join_hosts(flags: argparse.Namespace) -> None:
     given = [flags.coordinator, flags.num_processes, flags.process_id]
+    # That service takes SIGTERM for itself, and would let planning go on as if there had been none.
+    jax.config.update("jax_enable_preemption_service", False)
     if flags.detect_cluster:
         jax.distributed.initialize()
     elif any(value is not None for value in given):
@@ -77,7 +80,7 @@ def run_command(main: Callable[[list[str]], None]) -> NoReturn:
         _fail("Interrupted.", 130)
     except BrokenPipeError:  # the reader of our output has gone, as `head` does
         os._exit(141)
-    except SourceLost as error:
+    except (SourceLost, Unreachable) as error:
         _fail(f"Error: {error}", 1)
     except OSError as error:
         _fail(f"Error: {first_line(error)}. Free some space or mend the path, then run the same command again.", 1)

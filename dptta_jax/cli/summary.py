@@ -22,6 +22,7 @@ def run_opening(trial: Trial) -> str:
     ]
     if config.mode == "dp":
         budget = f"ε = {config.epsilon:.4g}, δ = {config.delta:g}" if trial.recipe.privacy else "no guarantee"
+        budget = f"this stage alone has {budget}" if trial.earlier else budget
         lines.append(f"Noise    σ = {config.noise_multiplier:.7g}, {config.noise}: {budget}")
     return "\n".join([*lines, *_setup([trial])])
 
@@ -76,7 +77,7 @@ def run_closing(results: Results) -> str:
     if results["diagnostics"]:
         lines.append("\ndiagnostics.csv has each image's loss and gradient norm. They are not private.")
     history = results.get("history", {"stages": []})
-    earlier = [describe_history(history)] if len(history["stages"]) > 1 else []
+    earlier = [describe_history(history)] if len(history["stages"]) > (results["config"]["mode"] != "source") else []
     return "\n".join(
         [*lines, *_health(results), *_unreadable(results), "", _guarantee(results), *_caveats([results]), *earlier]
     )
@@ -89,6 +90,12 @@ def sweep_closing(trials: Sequence[Trial], results: Sequence[Results]) -> str:
     ]
     table = aligned([["trial", "top-1", ""], *rows])
     return "\n".join(["", table, *_unreadable(results[0]), "", composition(results), *_caveats(results)])
+
+
+def total_with(others: Sequence[Results], own: Sequence[Results]) -> str:
+    return (
+        f"Total    {_count(len(others), 'other run')} beside this one saw these images. {composition([*others, *own])}"
+    )
 
 
 def _caveats(results: Sequence[Results]) -> list[str]:
@@ -124,9 +131,9 @@ def _guarantee(results: Results) -> str:
             f"{versions} in the adapted model, but not its own prediction or these scores: only model/ may be released."
         )
     if config["mode"] == "source":
-        return (
-            "The model was not adapted, so it holds nothing of the images; the predictions and scores are not private."
-        )
+        return "This run did not adapt the model to the images. The predictions and scores are not private."
+    if (stages := results.get("history", {}).get("stages")) and stages[-1]["privacy"]:
+        return "No privacy guarantee: the source model had none."
     cause = "noise_seed is set" if config["noise_seed"] is not None else "there is no noise"
     return f"No privacy guarantee: {cause if config['mode'] == 'dp' else 'the mode is ' + config['mode']}."
 

@@ -1,7 +1,7 @@
 """Writes an adapted model in the layout that it came in, so that timm or transformers loads it as it is."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import safetensors.numpy
 from dptta_jax.errors import UserError, listed
 from dptta_jax.models.hub import SHARD_INDEX, WEIGHTS
 from dptta_jax.models.model import Model
-from dptta_jax.models.shards import opened
+from dptta_jax.models.shards import Shards, opened
 from dptta_jax.trees import named_leaves
 
 FORMAT_VERSION = 1
@@ -43,11 +43,19 @@ def export_model(
         homes = {key: path.name for key, path in shards.keys().items()}
         files[SHARD_INDEX] = {"metadata": {"total_size": size}, "weight_map": homes}
         (folder / WEIGHTS).unlink(missing_ok=True)  # an earlier export's, which every loader would prefer
-    files[STATEMENT] = {"format_version": FORMAT_VERSION, "source_sha256": model.sha256, "privacy": privacy} | more
+    weights = [folder / path.name for path in shards.paths]
+    names = sorted([STATEMENT, *files, *(path.name for path in weights)])
+    hashes = {"weights_sha256": weights_sha256(weights), "source_sha256": model.sha256}
+    files[STATEMENT] = {"format_version": FORMAT_VERSION, "privacy": privacy} | more | hashes | {"files": names}
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
     for path in shards.paths:
         (folder / path.name).chmod((folder / STATEMENT).stat().st_mode)  # safetensors writes for the owner alone
+
+
+def weights_sha256(paths: Sequence[Path]) -> str:
+    """The `sha256` of the model that is loaded from these files."""
+    return Shards(tuple(paths), indexed=len(paths) > 1).sha256()
 
 
 def _tensors(model: Model, adapted: dict[str, np.ndarray], path: Path) -> Iterator[tuple[str, np.ndarray]]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dptta_jax.privacy.accounting import composed_epsilon
+from dptta_jax.privacy.statement import adjacency
 
 Statement = Mapping[str, Any] | None  # None for a run with no guarantee
 
@@ -12,7 +13,7 @@ Statement = Mapping[str, Any] | None  # None for a run with no guarantee
 def total_epsilon(statements: Iterable[Statement], delta: float | None = None) -> float:
     """The ε of releasing several runs, for a record that was in all of them. Their μ² add, so it is exact.
 
-    Each statement counts for its own run alone, without its `history`.
+    Each statement counts with its model's whole history. A stage that several began from counts once.
 
     >>> import dptta_jax
     >>> days = [dptta_jax.Adapter(model="demo", epsilon=1).privacy] * 7
@@ -27,13 +28,42 @@ def total_epsilon(statements: Iterable[Statement], delta: float | None = None) -
     statements = list(statements)
     if not all(statement is None or (isinstance(statement, Mapping) and "mu" in statement) for statement in statements):
         raise ValueError("Give privacy statements: Adapter.privacy, or the `privacy` key of results.json.")
-    private = [statement for statement in statements if statement]
-    if len(private) < len(statements):
+    distinct = {
+        (place, stage.get("weights_sha256") or number): stage["privacy"]
+        for number, statement in enumerate(statements)
+        for place, stage in enumerate(_stages_of(statement))
+    }
+    private = [statement for statement in distinct.values() if statement]
+    if len(private) < len(distinct):
         return math.inf
     if not private:
         return 0.0
     delta = min(statement["delta"] for statement in private) if delta is None else delta
     return composed_epsilon([2 / statement["mu"] for statement in private], delta)
+
+
+def _stages_of(statement: Statement) -> Sequence[Mapping[str, Any]]:
+    return statement["history"]["stages"] if statement and "history" in statement else [{"privacy": statement}]
+
+
+def whole_statement(history: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The statement of a model with this history, for a record that may have been in every stage."""
+    statements, epsilon, delta = (
+        [s["privacy"] for s in history["stages"]],
+        history["epsilon_in_all_stages"],
+        history["delta"],
+    )
+    if epsilon is None or len(statements) < 2:
+        return None if epsilon is None or not statements else statements[0]
+    totals = {"epsilon": epsilon, "delta": delta, "epsilon_per_image": epsilon}
+    totals["mu"] = math.hypot(*(statement["mu"] for statement in statements))
+    if any(statement.get("mu_per_photo") for statement in statements):
+        mu = math.hypot(*(statement.get("mu_per_photo") or statement["mu"] for statement in statements))
+        totals |= {"mu_per_photo": mu, "epsilon_per_photo": composed_epsilon([2 / mu], delta)}
+    if len({statement["unit"] for statement in statements}) > 1:  # every unit holds an image
+        totals |= {"unit": "image", "adjacency": adjacency("image")}
+    caveats = dict.fromkeys(caveat for statement in statements for caveat in statement.get("caveats", ()))
+    return statements[-1] | totals | {"caveats": list(caveats), "history": history}
 
 
 def history_of(stages: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -48,15 +78,20 @@ def history_of(stages: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def describe_history(history: Mapping[str, Any]) -> str:
     stages = history["stages"]
+    if any(stage.get("weights_replaced") for stage in stages):
+        return (
+            "The source model's weights are not those that its privacy.json is about, so the model has no guarantee, "
+            "whatever ε a stage has."
+        )
+    times = "once" if len(stages) == 1 else f"{len(stages)} times"
     if history["epsilon_in_all_stages"] is None:
         exposed = ", ".join(str(number) for number, stage in enumerate(stages, 1) if not stage["privacy"])
         return (
-            f"The model has been adapted {len(stages)} times, and stage {exposed} had no guarantee: "
+            f"The model has been adapted {times}, and stage {exposed} had no guarantee: "
             "it may reveal any image that was in such a stage, whatever ε the others have."
         )
-    caveats = dict.fromkeys(caveat for stage in stages[:-1] for caveat in stage["privacy"].get("caveats", ()))
     return (
-        f"The model has been adapted {len(stages)} times. At δ = {history['delta']:g}, ε is "
+        f"The model has been adapted {times}. At δ = {history['delta']:g}, ε is "
         f"{history['epsilon_in_one_stage']:.4g} for a record that was in one stage, and "
         f"{history['epsilon_in_all_stages']:.4g} for one that was in all."
-    ) + "".join(f" Of an earlier stage: {caveat}" for caveat in caveats)
+    )

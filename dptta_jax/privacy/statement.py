@@ -35,6 +35,27 @@ def upgraded(statement: dict[str, Any] | None) -> dict[str, Any] | None:
     return with_caveat(statement, SHORT_TAILS) if statement and "caveats" not in statement else statement
 
 
+def delta_below(images: int) -> float:
+    """The largest power of ten under 1/n. Publishing one of n images at random has ε = 0 at δ = 1/n."""
+    return float(f"1e-{len(str(images))}")
+
+
+def with_count(statement: dict[str, Any] | None, images: int) -> dict[str, Any] | None:
+    """Once an endless stream has outgrown its δ, the statement also gives the ε at one that suits it."""
+    if not statement or statement["delta"] * images < 1:
+        return statement
+    delta = delta_below(images)
+    return with_caveat(
+        statement,
+        f"δ is no longer below 1 / the count of images. At δ = {delta:g}, which is, the same noise gives this stage "
+        f"ε = {epsilon_for(2 / statement['mu'], delta):.4g}.",
+    )
+
+
+def adjacency(unit: str) -> str:
+    return f"replace one: two streams are neighbours when the pixels of one {unit} differ"
+
+
 def privacy_statement(
     noise_multiplier: float,
     delta: float,
@@ -50,7 +71,7 @@ def privacy_statement(
         "epsilon": epsilon_for(noise_multiplier / record_cost, delta),
         "delta": delta,
         "unit": unit,
-        "adjacency": f"replace one: two streams are neighbours when the pixels of one {unit} differ",
+        "adjacency": adjacency(unit),
         "noise_multiplier": noise_multiplier,
         "noise": noise,
         "mu": 2 * record_cost / noise_multiplier,

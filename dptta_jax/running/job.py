@@ -60,11 +60,7 @@ def _check_hosts_agree(trials: Sequence[Trial]) -> None:
 def _survey(workdir: Workdir, trials: Sequence[Trial]) -> tuple[list[str], Progress | None]:
     manifest.claim(workdir, {trial.name: trial.identity for trial in trials})
     finished = [trial.name for trial in trials if is_finished(workdir, trial.name)]
-    saved = checkpoint.read_progress(workdir)
-    if saved is None or set(saved.trials) <= set(finished):
-        checkpoint.discard(workdir)
-        return finished, None
-    return finished, saved
+    return finished, checkpoint.unfinished_progress(workdir, [trial.name for trial in trials], finished)
 
 
 def _publish(

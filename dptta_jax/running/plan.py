@@ -12,6 +12,7 @@ from dptta_jax.classifier import Classifier, class_index
 from dptta_jax.config.options import Role
 from dptta_jax.config.recipe import Survey, make_recipe
 from dptta_jax.config.schema import Config, DataConfig
+from dptta_jax.config.unread import unread_fields
 from dptta_jax.data import identity
 from dptta_jax.data.catalog import Catalog
 from dptta_jax.data.copies import copies_note
@@ -25,6 +26,7 @@ from dptta_jax.models.loading import load_model
 from dptta_jax.models.model import Model
 from dptta_jax.privacy.statement import TUNED_ON_THE_STREAM
 from dptta_jax.running.stored_steps import is_stored, with_stored_rounding
+from dptta_jax.running.stream_checks import check_readable, with_fitting_delta
 from dptta_jax.running.trial import Trial
 from dptta_jax.running.tuning import source_name
 from dptta_jax.storage.exports import earlier_stages
@@ -66,6 +68,7 @@ class Planner:
         self._classifier, self._check = functools.cache(Classifier.of), functools.cache(build.check)
         self._public, self._shared = functools.cache(build.public_stream), functools.cache(identity.shared_photo)
         self._copies = functools.cache(copies_note)
+        self._readable = functools.cache(check_readable)
         self._hashes: dict[tuple[Visit, ...], str] = {}
 
     def trial(self, given: Config, in_sweep: bool = False) -> Trial:
@@ -80,6 +83,8 @@ class Planner:
         model = self._model(given.model, given.dtype, given.image_size)
         catalog, visits, classes = self._source(model, given.data.without(Role.ORDER))
         stream = self._stream(visits, given.data, given.batch_size, given.seed)
+        self._readable(stream, model.layout.inputs, given.data.preprocess)
+        given = with_fitting_delta(given, stream, self._stored)
         classifier = self._classifier(model, classes)
         survey = self._survey(classifier) if measure else self._survey(classifier)._replace(gauge=None)
         recipe = make_recipe(given, classifier.num_classes, stream, survey=survey)
@@ -88,11 +93,12 @@ class Planner:
         if public and config.mode == "dp":
             self._check_is_public(public, stream, config)
         # In a sweep, a field that is meant for some trials does nothing in the others.
-        unread = (*_unread_data_fields(config, catalog), *(() if in_sweep else _unread_fields(given, config)))
+        unread = (*_unread_data_fields(config, catalog), *(() if in_sweep else unread_fields(given, config)))
         hashes = self._hash(stream), self._hash(public) if public else ""
         trial = Trial("", recipe, classifier, catalog, stream, hashes[0], public, hashes[1])
         copies = self._copies(stream) if config.mode == "dp" else None
-        trial = dataclasses.replace(trial, earlier=self._earlier(config.model), unread=unread, copies=copies)
+        earlier = self._earlier(config.model, model.sha256)
+        trial = dataclasses.replace(trial, earlier=earlier, unread=unread, copies=copies)
         tuned_here = recipe.choice and recipe.choice.preset.tuned_on == source_name(config.data.source)
         return trial.with_caveat(TUNED_ON_THE_STREAM) if tuned_here else trial
 
@@ -173,13 +179,3 @@ def _unread_data_fields(config: Config, catalog: Catalog) -> Iterator[str]:
         yield "data.severity does nothing: these images have no severities. data.generate=True corrupts them."
     if data.tfds_dir and not any(source and source.startswith("tfds:") for source in sources):
         yield "data.tfds_dir does nothing: no source is named as tfds:NAME."
-
-
-def _unread_fields(given: Config, resolved: Config) -> Iterator[str]:
-    """Those that the recipe has put back, since its mode or method does not read them."""
-    after, defaults = resolved.flat(), Config().flat()
-    for name, value in given.flat().items():
-        if value != defaults.get(name) and after.get(name) != value and after.get(name) in (None, defaults.get(name)):
-            yield f"{name} does nothing for {resolved.method.name} in mode {resolved.mode}."
-    if given.tuning_data and resolved.tuning_data and not given.tuning_rates:
-        yield "tuning_data does nothing: it is for a sweep's tuning_rates."

@@ -11,7 +11,7 @@ from dptta_jax.running.diagnostics import write_diagnostics
 from dptta_jax.running.predictions import scores, write_predictions
 from dptta_jax.running.trial import Adapted, Trial
 from dptta_jax.storage.checkpoint import Progress
-from dptta_jax.storage.exports import write_export
+from dptta_jax.storage.exports import publish_model
 from dptta_jax.storage.results import write_results
 from dptta_jax.storage.workdir import Workdir
 
@@ -34,8 +34,7 @@ def publish(
             diagnostics = write_diagnostics(trial, chunks(), path)
     sound = all(np.isfinite(tensor).all() for tensor in adapted.tensors.values())
     if sound and (not trial.name if config.export_model is None else config.export_model):
-        with workdir.writing(f"{trial.name}/model") as path:
-            write_export(model, adapted.tensors, provenance, path)
+        publish_model(workdir, f"{trial.name}/model", model, adapted.tensors, provenance)
     finite = sound and bool(tally.finite[tally.read].all())
     results = {
         "status": "finished" if finite else "diverged",

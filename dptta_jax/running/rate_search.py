@@ -1,5 +1,6 @@
 """A sweep's first stage: each trial that has `tuning_rates` tries them all on the tuning data, and takes the best."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -62,15 +63,18 @@ class RateSearch:
         pairs = zip(self._configs, ranked, strict=True)
         configs = [one.updated({"learning_rate": order[0].learning_rate}) if order else one for one, order in pairs]
         trials = plan_trials(configs, True, self._planner)
-        return [trial.with_caveat(TUNED_ON_THE_STREAM) if self._saw_the_stream(trial) else trial for trial in trials]
+        return list(map(self._with_warning, trials))
 
-    def _saw_the_stream(self, trial: Trial) -> bool:
-        """Whether its search used the stream's photos, under whatever corruption."""
+    def _with_warning(self, trial: Trial) -> Trial:
+        """If its search used the stream's photos, under whatever corruption."""
         if not (trial.config.tuning_rates and trial.recipe.privacy):
-            return False
+            return trial
         search = self._planner.trial(_on_tuning_data(trial.config, trial))
-        same_source = source_name(search.config.data.source) == source_name(trial.config.data.source)
-        return same_source or bool(self._planner.shared_photo(search.stream, trial.stream))
+        if source_name(search.config.data.source) == source_name(trial.config.data.source):
+            return trial.with_caveat(TUNED_ON_THE_STREAM)
+        # What is found from pixels is told to their owner, and stays out of `model/`.
+        has_copies = self._planner.shared_photo(search.stream, trial.stream)
+        return dataclasses.replace(trial, unread=(*trial.unread, TUNED_ON_THE_STREAM)) if has_copies else trial
 
     def _plan_search(self, candidates: Sequence[Config]) -> list[Trial]:
         try:

@@ -55,7 +55,7 @@ class Trial:
     @property
     def notes(self) -> list[str]:
         """What the user should know. The screen and `results.json` both have all of it."""
-        caveats = self.recipe.privacy["caveats"] if self.recipe.privacy else ()
+        caveats = (self.provenance.privacy or {}).get("caveats", ())
         notes = [*self.model.layout.notes, *self.catalog.notes, *self.stream.notes, self.copies, *self.unread, *caveats]
         return list(dict.fromkeys(filter(None, notes)))
 

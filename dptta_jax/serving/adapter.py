@@ -1,6 +1,7 @@
 """`Adapter`: a classifier that adapts privately to the images that it is asked about."""
 
 import copy
+import dataclasses
 import logging
 import os
 import threading
@@ -14,14 +15,17 @@ from dptta_jax.adapt.network import Predict
 from dptta_jax.classifier import chosen_tensors
 from dptta_jax.config.method import method_for
 from dptta_jax.config.recipe import Recipe, Survey
+from dptta_jax.config.unread import unread_fields
 from dptta_jax.errors import UserError
 from dptta_jax.health import assessment as health
 from dptta_jax.methods.records import Method
 from dptta_jax.models.hub import PAPER_MODEL
 from dptta_jax.privacy.history import describe_history
+from dptta_jax.privacy.statement import with_count
 from dptta_jax.serving.desk import Books, Call
 from dptta_jax.serving.forks import check_not_forked
 from dptta_jax.serving.ledger import Ledger
+from dptta_jax.serving.lineage import Lineage
 from dptta_jax.serving.options import Adapts, adapter_config, adapter_recipe, with_adapts
 from dptta_jax.serving.restoring import restored
 from dptta_jax.serving.saved import Saved, read_saved, write_saved
@@ -89,6 +93,7 @@ class Adapter:
         elif recipe.by_rule:
             _log.info("Using %s.", recipe.describe_steps())
         self._set_up(subject, recipe, own, public, None)
+        self._note(*unread_fields(config, recipe.config))
 
     def _set_up(
         self, subject: Checkpoint | OwnModel, recipe: Recipe, own: Method | None, public: Any, saved: Saved | None
@@ -96,16 +101,26 @@ class Adapter:
         self._subject, self._recipe, self._own, self._public = subject, recipe, own, public
         self._lock, self._epoch = threading.Lock(), saved.about["epoch"] + 1 if saved else 0
         self._ledger = Ledger(saved.ledger if saved else None)
-        earlier = earlier_stages(recipe.config.model) if recipe.config.model else ()
-        self._provenance = Provenance(recipe, tuple(saved.about.get("earlier", earlier)) if saved else earlier)
-        if self._provenance.earlier and recipe.privacy:
-            _log.warning("%s", describe_history(self._provenance.history))
         self._started: Session | None = None  # a user's own model has none until its first images show their shape
+        self._lineage, self._saving = Lineage(saved.about["lineage"] if saved else None), threading.Lock()
+        earlier = saved.about.get("earlier") if saved else None
+        if earlier is None and isinstance(subject, Checkpoint) and recipe.config.model:
+            earlier = earlier_stages(recipe.config.model, subject.model.sha256)
+        self._earlier, self._notes = tuple(earlier or ()), list[str]()
+        self._note(*(subject.model.layout.notes if isinstance(subject, Checkpoint) else ()))
+        self._note(*(self._provenance.privacy or {}).get("caveats", ()))
+        if earlier:
+            self._note(describe_history(self._provenance.history))
         if saved and saved.about["example"]:
             classifier = subject.classifier(jax.ShapeDtypeStruct(*saved.about["example"]))
             self._started = Session(classifier, recipe, own, None, self._ledger, saved, self._epoch)
         elif isinstance(subject, Checkpoint) or public is not None:
             self._session_for(subject.prepare([]) if public is None else public)
+
+    def _note(self, *notes: str) -> None:
+        for note in notes:
+            _log.warning("%s", note)
+        self._notes += notes
 
     def __call__(self, images: Any, ids: Any = None) -> np.ndarray:
         """Logits [images, classes] for uint8 or uint16 HWC arrays or PIL images, which then join the stream.
@@ -132,7 +147,7 @@ class Adapter:
             session.desk.change(lambda books: books._replace(at=session.online.flush(books.at)))
 
     def reset(self) -> None:
-        """Goes back to the source model, with fresh noise, and forgets the pending images. The counts stay."""
+        """Goes back to the source model, with fresh noise, and forgets the pending images. Other counts stay."""
         if session := self._session:
             session.reset()
 
@@ -160,8 +175,18 @@ class Adapter:
 
     @property
     def privacy(self) -> dict[str, Any] | None:
-        """The privacy statement, as in `results.json`; None without a guarantee."""
+        """The statement of the model's whole history, as in `results.json`; None without a guarantee."""
         return copy.deepcopy(self._provenance.privacy)
+
+    @property
+    def history(self) -> dict[str, Any]:
+        """The stages that the model has been through, this one included, as in `results.json`."""
+        return copy.deepcopy(self._provenance.history)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the command line would print of this model and these options. Each was also logged as a warning."""
+        return list(self._notes)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -183,9 +208,13 @@ class Adapter:
         export_into(os.fspath(folder), self._subject.model, self._adapted(), self._provenance)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Saves the adapted state and the counts into the folder `path`, without pending images or noise state."""
+        """Saves the adapted state and the counts into the folder `path`, without pending images or noise state.
+
+        It replaces only a save that this `Adapter` made, or that it descends from.
+        """
         check_not_forked()
-        write_saved(path, self._snapshot)
+        with self._saving:  # so that saves are numbered in the order of their content
+            write_saved(path, self._snapshot, self._provenance.is_releasable)
 
     @classmethod
     def restore(
@@ -211,6 +240,11 @@ class Adapter:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("An Adapter cannot be copied or pickled: both would add the same noise. Use save and restore.")
+
+    @property
+    def _provenance(self) -> Provenance:
+        privacy = with_count(self._recipe.privacy, self.counts["images"])
+        return Provenance(dataclasses.replace(self._recipe, privacy=privacy), self._earlier)
 
     @property
     def _session(self) -> Session | None:
@@ -249,11 +283,12 @@ class Adapter:
             "settings": recipe.config.flat(),
             "origin": recipe.origin,
             "privacy": recipe.privacy,
-            "earlier": self._provenance.earlier,
+            "earlier": self._earlier,
             "weights_sha256": self._subject.sha256(),
             "method_is_object": self._own is not None,
             "example": [image.shape, np.dtype(image.dtype).name] if image else None,
             "epoch": self._epoch,
+            "lineage": self._lineage.next_save(),
             "counts": _counts(books),
             "piled_up_noise": session.piled_up_noise(books) if session and books else 0.0,
         }

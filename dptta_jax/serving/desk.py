@@ -4,8 +4,10 @@ A signal's exception can come between any two lines. So all that a call changes 
 takes their place in one assignment.
 """
 
+import collections
 import contextlib
 import dataclasses
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -37,6 +39,7 @@ class Books(NamedTuple):
     # What the last pass still owes. Handing it over twice does no harm.
     answers: tuple[tuple[Call, np.ndarray], ...] = ()
     counts: tuple[tuple[int, int], ...] = ()
+    latest: tuple[int | None, ...] = ()  # the last `at.filled` of these are the pending images' hashes
 
 
 class Desk:
@@ -53,10 +56,17 @@ class Desk:
         return self._books
 
     def books_and_ledger(self) -> tuple[Books, dict[str, np.ndarray]]:
-        """Of one moment."""
+        """Of one moment, and without the pending images."""
         with self._lock:
             self._settle()
-            return self._books, self._ledger.arrays()
+            books = self.without_pending(self._books)
+            return books, self._ledger.arrays(dict(books.counts))
+
+    def without_pending(self, books: Books) -> Books:
+        """Nothing has been learnt from an image that is dropped before its step, so it no longer counts."""
+        pending = collections.Counter(books.latest[len(books.latest) - books.at.filled :])
+        counts = [(hashed, self._ledger.count(hashed) - n) for hashed, n in pending.items() if hashed is not None]
+        return books._replace(images=books.images - books.at.filled, counts=tuple(counts), latest=())
 
     def answer(self, call: Call) -> np.ndarray:
         try:
@@ -97,7 +107,8 @@ class Desk:
                 counts[hashed] = seen + 1
             return True
 
-        new = np.array([admit(hashed) for call in calls for hashed in call.hashes])
+        hashes = [hashed for call in calls for hashed in call.hashes]
+        new = np.array([admit(hashed) for hashed in hashes])
         at, answers = books.at, []
         if not new.all():
             answers.append(self._online.predict(at, images[~new]))
@@ -108,7 +119,9 @@ class Desk:
         in_order = np.concatenate(answers)[np.argsort(np.argsort(new, kind="stable"))]
         parts = np.split(in_order, np.cumsum([len(call.images) for call in calls])[:-1])
         totals = books.images + int(new.sum()), books.repeats + int((~new).sum())
-        return Books(at, *totals, books.sample, tuple(zip(calls, parts, strict=True)), tuple(counts.items()))
+        latest = (*books.latest, *itertools.compress(hashes, new))
+        owed = tuple(zip(calls, parts, strict=True)), tuple(counts.items())
+        return Books(at, *totals, books.sample, *owed, latest[len(latest) - at.filled :])
 
     def _sampled(self, books: Books, images: np.ndarray, logits: np.ndarray) -> list[tuple[int, int, float]]:
         numbers = books.images + 1 + np.arange(len(images))

@@ -46,10 +46,13 @@ class Ledger:
         if len(self._recent) > max(_FEWEST_MERGED, len(self._sorted[0]) // 16):
             self._merge()
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """Empty if no id was ever given."""
+    def arrays(self, instead: Mapping[int, int] | None = None) -> dict[str, np.ndarray]:
+        """With the counts `instead` in place of its own. Empty if no id is counted."""
         self._merge()
-        hashes, counts = self._sorted
+        hashes, counts = self._sorted[0], self._sorted[1].copy()
+        for hashed, count in (instead or {}).items():
+            counts[hashes.searchsorted(np.uint64(hashed))] = count
+        hashes, counts = hashes[counts > 0], counts[counts > 0]
         return {"salt": np.frombuffer(self._salt, np.uint8), "hashes": hashes, "counts": counts} if len(hashes) else {}
 
     def _merge(self) -> None:

@@ -37,6 +37,11 @@ def adapter_config(model: Any, method: str | Method, options: dict[str, Any]) ->
     fixed = {"model": model, "method.name": name, "data.source": "demo" if model == DEMO_MODEL else "calls"}
     given = (auto.FIELDS if method == "auto" else {}) | options
     config = Config().updated({fields[name]: value for name, value in given.items()} | fixed)
+    if config.mode == "dp" and config.delta * config.batch_size >= 1:
+        raise UserError(
+            f"delta={config.delta:g} protects nothing on even one batch of {config.batch_size} images. "
+            "Leave it unset, or keep it well below 1 / the count of images that will ever arrive."
+        )
     if (names := config.data.class_names) and os.path.isfile(os.path.expanduser(names)):
         config = config.updated({"data.class_names": Path(names).expanduser().absolute()})
     if model is None:

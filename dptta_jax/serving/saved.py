@@ -4,10 +4,12 @@
 own, which the first names. Format 1 had no checksum, no counts, and a leading axis of length 1 on the state.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ import safetensors.numpy
 from dptta_jax.adapt.network import Network
 from dptta_jax.errors import UserError, first_line
 from dptta_jax.privacy.statement import upgraded
+from dptta_jax.serving.lineage import objection
 from dptta_jax.storage.digests import digest_of
 from dptta_jax.storage.workdir import Workdir
 from dptta_jax.trees import PyTree, map_named
@@ -33,66 +36,82 @@ class Saved:
     ledger: dict[str, np.ndarray]
 
 
-def write_saved(folder: str | os.PathLike[str], snapshot: Callable[[], Saved]) -> None:
+def write_saved(folder: str | os.PathLike[str], snapshot: Callable[[], Saved], releasable: bool) -> None:
     """The snapshot is taken once it is this writer's turn, so that an older one never replaces a newer."""
     workdir = Workdir(os.fspath(folder))
     with workdir.locked(wait=True):
         saved = snapshot()
         if not np.isfinite(saved.arrays.get("learner.theta", 0)).all():
             raise UserError("The adapted weights are not finite, so nothing was saved. Reset, and lower learning_rate.")
+        if workdir.exists(FILE) and (why := objection(saved.about["lineage"], _stored_lineage(workdir))):
+            raise UserError(f"{folder} {why}")
         ids = f"{_IDS}{digest_of(saved.ledger)[:32]}.safetensors" if saved.ledger else None
         if ids:
             with workdir.writing(ids) as path:
-                path.touch(0o600)
                 path.write_bytes(safetensors.numpy.save(saved.ledger, {"format_version": "1"}))
         about, arrays = (
             json.dumps(saved.about | {"ids": ids}),
             {k: np.array(v, order="C") for k, v in saved.arrays.items()},
         )
         metadata = {"format_version": str(FORMAT_VERSION), "about": about, "sha256": digest_of(arrays, about)}
-        with workdir.writing(FILE) as path:
+        with workdir.writing(FILE, releasable) as path:
             path.write_bytes(safetensors.numpy.save(arrays, metadata))
         for name in workdir.names_in(""):
-            if name.startswith(_IDS) and name.endswith(".safetensors") and name != ids:
+            if re.fullmatch(_IDS + r"[0-9a-f]{32}\.safetensors", name) and name != ids:
                 workdir.remove(name)
 
 
 def read_saved(folder: str | os.PathLike[str]) -> Saved:
-    with Workdir(os.fspath(folder)).reading("") as local:
-        if not (local / FILE).is_file():
-            raise UserError(f"{folder} holds no saved Adapter. Give the path that save had.")
-        try:
-            return _read(local)
-        except UserError:
-            raise
-        except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError, IndexError) as error:
-            raise UserError(
-                f"The saved Adapter in {folder} is damaged ({first_line(error)}). Use another save."
-            ) from error
+    workdir = Workdir(os.fspath(folder))
+    if not workdir.exists(FILE):
+        raise UserError(f"{folder} holds no saved Adapter. Give the path that save had.")
+    with _if_damaged(workdir, "Use another save."):
+        about, arrays = _read(workdir)
+        return Saved(about, arrays, _read_ledger(workdir, Path(about["ids"]).name) if about.get("ids") else {})
 
 
-def _read(folder: Path) -> Saved:
-    with safetensors.safe_open(folder / FILE, "np") as file:
+def _stored_lineage(workdir: Workdir) -> dict[str, int]:
+    with _if_damaged(workdir, "It may not be this Adapter's, so nothing was saved. Save to another folder."):
+        return _read(workdir)[0]["lineage"]
+
+
+@contextlib.contextmanager
+def _if_damaged(workdir: Workdir, mend: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, IndexError) as error:
+        raise UserError(f"The saved Adapter in {workdir.location} is damaged ({first_line(error)}). {mend}") from error
+
+
+def _read(workdir: Workdir) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    with workdir.reading(FILE) as path, safetensors.safe_open(path, "np") as file:
         metadata, arrays = file.metadata(), {name: file.get_tensor(name) for name in list(file.keys())}
     version, about = int(metadata["format_version"]), json.loads(metadata["about"])
     if version > FORMAT_VERSION:
         raise UserError(f"The saved Adapter has format version {version}, not {FORMAT_VERSION}. Upgrade dptta_jax.")
+    digest = digest_of(arrays, metadata["about"])
+    about = {"lineage": {digest[:16]: 1}} | about  # an older save is known by its content
     if version == 1 and "sha256" not in metadata:
         return _from_format_1(about, arrays)
-    if version != FORMAT_VERSION or metadata["sha256"] != digest_of(arrays, metadata["about"]):
+    if version != FORMAT_VERSION or metadata["sha256"] != digest:
         raise ValueError("its checksum does not match")
-    if not about["ids"]:
-        return Saved(about, arrays, {})
-    ids = folder / Path(about["ids"]).name
-    if not ids.is_file():
-        raise UserError(f"The saved Adapter's counts of ids, {ids.name}, are missing. Copy the whole folder.")
-    ledger = safetensors.numpy.load(ids.read_bytes())
-    if digest_of(ledger)[:32] not in ids.name:
-        raise ValueError(f"the checksum of {ids.name} does not match")
-    return Saved(about, arrays, ledger)
+    return about, arrays
 
 
-def _from_format_1(about: dict[str, Any], arrays: dict[str, np.ndarray]) -> Saved:
+def _read_ledger(workdir: Workdir, name: str) -> dict[str, np.ndarray]:
+    if not workdir.exists(name):
+        raise UserError(f"The saved Adapter's counts of ids, {name}, are missing. Copy the whole folder.")
+    ledger = safetensors.numpy.load(workdir.read_bytes(name))
+    if digest_of(ledger)[:32] not in name:
+        raise ValueError(f"the checksum of {name} does not match")
+    return ledger
+
+
+def _from_format_1(
+    about: dict[str, Any], arrays: dict[str, np.ndarray]
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise ValueError("its values are not finite")
     arrays = {
@@ -100,7 +119,7 @@ def _from_format_1(about: dict[str, Any], arrays: dict[str, np.ndarray]) -> Save
         for name, array in arrays.items()
     }
     counts = {"images": 0, "repeats": 0, "steps": 0}
-    return Saved(about | {"counts": counts, "piled_up_noise": 0.0, "privacy": upgraded(about["privacy"])}, arrays, {})
+    return about | {"counts": counts, "piled_up_noise": 0.0, "privacy": upgraded(about["privacy"])}, arrays
 
 
 def with_named_fisher(arrays: dict[str, np.ndarray], network: Network) -> dict[str, Any]:

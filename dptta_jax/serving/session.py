@@ -70,7 +70,8 @@ class Session:
         self.online, self.desk = online, Desk(online, books, ledger, config.max_appearances, rekeyed)
 
     def reset(self) -> None:
-        self.desk.change(lambda books: books._replace(at=self.online.reset(books.at), sample=()))
+        dropped = self.desk.without_pending
+        self.desk.change(lambda books: dropped(books)._replace(at=self.online.reset(books.at), sample=()))
         self._noise_before, self._steps_before = 0.0, 0
 
     def arrays(self, books: Books) -> dict[str, np.ndarray]:

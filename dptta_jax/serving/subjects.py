@@ -13,6 +13,7 @@ from PIL import Image
 from dptta_jax.adapt.network import Predict
 from dptta_jax.classifier import Classifier, class_index
 from dptta_jax.config.schema import Config
+from dptta_jax.data.images.depth import Depth, declared
 from dptta_jax.data.images.preprocess import preprocess
 from dptta_jax.data.labels.classes import SORTED
 from dptta_jax.errors import UserError, first_line
@@ -20,6 +21,8 @@ from dptta_jax.models.loading import load_model
 from dptta_jax.models.model import Model
 from dptta_jax.output import Output
 from dptta_jax.trees import PyTree, named_leaves
+
+_NEARLY_BLACK = 64  # of 255: what 14 bits reach in 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +65,14 @@ class Checkpoint:
         prepared = []
         for position, image in enumerate([images] if isinstance(images, Image.Image) else _several(images)):
             try:
-                prepared.append(preprocess(_checked_image(image), inputs, self.preprocessing, self.white_level))
+                image = _checked_image(image)
+                scale_is_unknown = self.white_level is None and _has_no_scale(image)
+                prepared.append(preprocess(image, inputs, self.preprocessing, self.white_level))
+                if scale_is_unknown and 0 < prepared[-1].max() <= _NEARLY_BLACK:
+                    raise ValueError(
+                        "as 16-bit pixels it is nearly black; give the Adapter white_level, which is 4095 for 12 bits "
+                        "and 65535 for 16"
+                    )
             except TimeoutError:  # the caller's, from a signal, and no fault of the image
                 raise
             except (ValueError, OSError) as error:
@@ -119,6 +129,11 @@ def _several(images: Any) -> Iterable[Any]:
     if isinstance(images, str | bytes) or not isinstance(images, Iterable):
         raise UserError(f"Expected a list or an array of images, not {type(images).__name__}. Open files with PIL.")
     return images
+
+
+def _has_no_scale(image: Image.Image | np.ndarray) -> bool:
+    """Whether it has 16 bits a value, and does not say how many of them are used."""
+    return declared(image) == Depth() and image.mode != "F" if isinstance(image, Image.Image) else image.itemsize > 1
 
 
 def _checked_image(image: Any) -> Image.Image | np.ndarray:

@@ -10,8 +10,11 @@ The state has a group of leaves for each cohort, with a row for each of its tria
 import collections
 import contextlib
 import dataclasses
+import errno
 import json
 import logging
+import re
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +29,7 @@ from dptta_jax.storage.workdir import Workdir
 FORMAT_VERSION = 2
 FOLDER = "checkpoint"
 _PROGRESS = f"{FOLDER}/progress.json"
+_OURS = re.compile(r"state-\d+|\d+\.npz|progress\.json|\.(state-\d+|\d+\.npz|progress\.json)\.partial.*")
 Leaves = dict[str, np.ndarray]
 
 
@@ -56,30 +60,28 @@ def save(workdir: Workdir, progress: Progress, cohorts: Sequence[Leaves], output
     workdir.make_private_folder(FOLDER)
     with workdir.writing(f"{FOLDER}/outputs/{progress.chunks[-1]}.npz") as path, path.open("wb") as file:
         np.savez(file, *outputs)
-        path.chmod(0o600)
     state = f"state-{progress.step}"
     leaves = {f"{number}:{name}": leaf for number, cohort in enumerate(cohorts) for name, leaf in cohort.items()}
     with workdir.writing(f"{FOLDER}/{state}") as path:
         try:
-            with _orbax() as checkpointer:
-                checkpointer.save(path, leaves)
+            with _plainly_named(path) as plain, _orbax() as checkpointer:
+                checkpointer.save(plain, leaves)
         except ValueError as error:  # how TensorStore reports a full disk
             raise OSError(first_line(error)) from error
-        for inner in (path, *path.rglob("*")):
-            inner.chmod(0o700 if inner.is_dir() else 0o600)
     sealed = dataclasses.asdict(progress) | {"sha256": _digest(leaves, progress)}
     workdir.write_json(_PROGRESS, {"format_version": FORMAT_VERSION} | sealed)
-    for name in set(workdir.names_in(FOLDER)) - {state, "outputs", "progress.json"}:
-        workdir.remove(f"{FOLDER}/{name}")
+    _remove_ours(workdir, FOLDER, keep=(state, "progress.json"))
 
 
 def restore(workdir: Workdir, progress: Progress, names: Sequence[Sequence[str]]) -> list[Leaves]:
     """Each trial's state. `names` has each trial's leaves, in the order in which format 1 numbered them."""
     with saved_outputs(workdir, progress):  # which checks them now, and not after hours more of work
         pass
-    with _if_damaged(workdir):
-        with workdir.reading(f"{FOLDER}/state-{progress.step}") as path, _orbax() as checkpointer:
-            leaves = {name: np.asarray(leaf) for name, leaf in checkpointer.restore(path).items()}
+    with workdir.reading(f"{FOLDER}/state-{progress.step}") as path, _if_damaged(workdir):
+        for file in filter(Path.is_file, path.rglob("*")):
+            file.read_bytes()  # since TensorStore would report a failing disk as it does bad content
+        with _plainly_named(path) as plain, _orbax() as checkpointer:
+            leaves = {name: np.asarray(leaf) for name, leaf in checkpointer.restore(plain).items()}
         if progress.sha256 not in (None, _digest(leaves, progress)):
             raise ValueError("its state is not the one that was saved")
         trials: list[Leaves] = []
@@ -112,6 +114,10 @@ def _if_damaged(workdir: Workdir) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Orbax's and NumPy's failures have no common base
+        # A damaged archive makes its reader seek to a place that is not valid.
+        is_disks = isinstance(error, OSError) and error.errno not in (None, errno.ENOENT, errno.EINVAL)
+        if is_disks or isinstance(error, MemoryError):
+            raise
         raise UserError(
             f"The checkpoint in {workdir.location} is damaged ({first_line(error)}). Remove {FOLDER}/ to start its "
             "trials again. That costs no privacy, unless you released the model/ of an unfinished trial."
@@ -137,9 +143,44 @@ def read_outputs(files: Sequence[Path], position: int) -> Iterator[np.ndarray]:
             yield chunk[f"arr_{position}"]
 
 
+def unfinished_progress(workdir: Workdir, trials: Sequence[str], finished: Sequence[str]) -> Progress | None:
+    """Also discards what is left of a wave that has finished, or that never reached its first checkpoint."""
+    all_finished = set(trials) <= set(finished)
+    try:
+        saved = read_progress(workdir)
+    except UserError:
+        if all_finished:  # so the folder is the user's own
+            return None
+        raise
+    if saved and not set(saved.trials) <= set(finished):
+        return saved
+    if saved or not all_finished:
+        discard(workdir)
+    return None
+
+
 def discard(workdir: Workdir) -> None:
-    workdir.remove(_PROGRESS)  # first, so that a half-removed checkpoint is not one
-    workdir.remove(FOLDER)
+    """Leaves any file that a user has put there. The progress goes last, as the sign that keys may be left."""
+    _remove_ours(workdir, f"{FOLDER}/outputs")
+    _remove_ours(workdir, FOLDER, keep=("progress.json",))
+    workdir.remove(_PROGRESS)
+    for folder in (f"{FOLDER}/outputs", FOLDER):
+        if workdir.is_folder(folder) and not workdir.names_in(folder):
+            workdir.remove(folder)
+
+
+def _remove_ours(workdir: Workdir, folder: str, keep: Sequence[str] = ()) -> None:
+    for name in workdir.names_in(folder):
+        if _OURS.fullmatch(name) and name not in keep:
+            workdir.remove(f"{folder}/{name}")
+
+
+@contextlib.contextmanager
+def _plainly_named(path: Path) -> Iterator[Path]:
+    """The same place, through a link. Orbax globs its path, and so loses a state that has brackets in it."""
+    with tempfile.TemporaryDirectory() as temporary:
+        (link := Path(temporary) / "link").symlink_to(path.parent)
+        yield link / path.name
 
 
 def _orbax() -> Any:

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,11 +11,12 @@ import numpy as np
 from dptta_jax.config.recipe import Recipe
 from dptta_jax.errors import UserError, first_line
 from dptta_jax.models.export import FORMAT_VERSION, STATEMENT, export_model
-from dptta_jax.models.hub import WEIGHTS, find_file, read_json
+from dptta_jax.models.hub import find_file, read_json
 from dptta_jax.models.model import Model
-from dptta_jax.privacy.history import history_of
+from dptta_jax.privacy.history import history_of, whole_statement
 from dptta_jax.privacy.statement import upgraded
-from dptta_jax.storage.workdir import Workdir
+from dptta_jax.storage.export_folder import files_to_replace, publish_folder
+from dptta_jax.storage.workdir import LOCK, Workdir
 
 Stages = tuple[dict[str, Any], ...]
 
@@ -37,11 +36,16 @@ class Provenance:
 
     @property
     def privacy(self) -> dict[str, Any] | None:
-        """This stage's statement, with the history if there is any."""
-        return self.recipe.privacy and self.recipe.privacy | ({"history": self.history} if self.earlier else {})
+        """True of the model over its whole history. None if any stage has no guarantee, or this one does not adapt."""
+        return self.recipe.privacy and whole_statement(self.history)
+
+    @property
+    def is_releasable(self) -> bool:
+        return self.history["epsilon_in_all_stages"] is not None
 
 
-def earlier_stages(model_name: str) -> Stages:
+def earlier_stages(model_name: str, sha256: str) -> Stages:
+    """`sha256` is that of the weights in hand. If the statement is about others, they count as a stage of their own."""
     if (path := find_file(model_name, STATEMENT)) is None:
         return ()
     stored = read_json(path)
@@ -56,27 +60,30 @@ def earlier_stages(model_name: str) -> Stages:
         raise UserError(
             f"{path} should say how the model was adapted before, but is damaged ({first_line(error)}). Restore it."
         ) from error
-    return stages
+    if stored.get("weights_sha256", sha256) != sha256:
+        return (*stages, {"mode": None, "method": None, "privacy": None, "weights_replaced": True})
+    # The hash tells `total_epsilon` that two models share this stage.
+    return (*stages[:-1], stages[-1] | {"weights_sha256": sha256}) if stages else ()
 
 
-def write_export(model: Model, adapted: Mapping[str, Any], provenance: Provenance, folder: Path) -> None:
-    tensors = {name: np.asarray(tensor) for name, tensor in adapted.items()}
-    export_model(model, tensors, provenance.privacy, folder, history=provenance.history)
+def publish_model(
+    workdir: Workdir, folder: str, model: Model, adapted: Mapping[str, Any], provenance: Provenance
+) -> None:
+    def write(path: Path) -> None:
+        tensors = {name: np.asarray(tensor) for name, tensor in adapted.items()}
+        export_model(model, tensors, provenance.privacy, path, history=provenance.history)
+
+    publish_folder(workdir, folder, write, provenance.is_releasable)
 
 
 def export_into(location: str, model: Model, adapted: Mapping[str, Any], provenance: Provenance) -> None:
-    """Into a folder or bucket that may hold other files, or an earlier export. Each file appears whole."""
-    workdir = Workdir(location)
-    if workdir.is_local and Path(location).expanduser().resolve() == model.folder.resolve():
+    """Into a folder or bucket that may hold other files, or an earlier export."""
+    workdir, sources = Workdir(location), [model.folder, *(path.resolve().parent for path in model.shards.paths)]
+    if workdir.local and workdir.exists("") and any(map(workdir.local.samefile, filter(Path.exists, sources))):
         raise UserError(f"{location} holds the source model, which would be lost. Export to another folder.")
     if not all(np.isfinite(tensor).all() for tensor in adapted.values()):
         raise UserError("The adapted weights are not finite, so nothing was exported. Reset, and lower learning_rate.")
-    with tempfile.TemporaryDirectory() as staging, workdir.locked(wait=True):
-        write_export(model, adapted, provenance, Path(staging))
-        # The statement goes first, so that new weights never stand beside an old one.
-        names = sorted((file.name for file in Path(staging).iterdir()), key=lambda name: name != STATEMENT)
-        for name in names:
-            with workdir.writing(name) as path:
-                shutil.move(Path(staging, name), path)
-        if WEIGHTS not in names:  # an earlier export's, which every loader would prefer to these shards
-            workdir.remove(WEIGHTS)
+    if not workdir.exists(LOCK):
+        files_to_replace(workdir, "")  # so that a refusal does not even leave a lock
+    with workdir.locked(wait=True):
+        publish_model(workdir, "", model, adapted, provenance)

@@ -17,7 +17,7 @@ from safetensors.numpy import load
 
 from dptta_jax import Adapter, UserError
 from dptta_jax.serving.ledger import Ledger
-from tests.helpers import TOY_PARAMS, random_images, toy_predict
+from tests.helpers import TOY_PARAMS, random_images, toy_predict, write_timm_model
 from tests.serving.test_adapter import IMAGES, OWN, STEPS, theta, toy
 
 NAMES = [f"patient-{number}.png" for number in range(len(IMAGES))]
@@ -171,19 +171,58 @@ def test_a_forked_adapter_raises_at_once_even_if_its_parent_held_the_lock(tmp_pa
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
 
-def test_two_that_save_to_one_folder_leave_one_whole_save(tmp_path):
-    adapters = [toy(), toy()]
-    for count, adapter in enumerate(adapters, 1):
-        adapter(IMAGES[:count], ids=NAMES[:count])
+def test_threads_that_save_to_one_folder_leave_one_whole_save(tmp_path):
+    adapter = toy(batch_size=1)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda n: adapters[n % 2].save(tmp_path), range(24)))
+        list(pool.map(lambda n: (adapter(IMAGES[:1], ids=[n]), adapter.save(tmp_path)), range(12)))
     [ids] = tmp_path.glob("ids-*")
-    assert Adapter.restore(tmp_path, **OWN).counts["images"] == len(load(ids.read_bytes())["hashes"])
+    assert Adapter.restore(tmp_path, **OWN).counts["images"] == len(load(ids.read_bytes())["hashes"]) == 12
+
+
+def test_a_save_replaces_only_one_that_it_descends_from(tmp_path):
+    first, state, backup = toy(), tmp_path / "state", tmp_path / "backup"
+    first.save(backup), first.save(state)
+    winner, stale = (Adapter.restore(state, **OWN) for _ in range(2))
+    winner.save(state), winner.save(state), winner.save(backup)
+    before = (state / "adapter.safetensors").read_bytes()
+    for other, message in ((stale, "newer save"), (first, "newer save"), (toy(), "another Adapter")):
+        with pytest.raises(UserError, match=message):
+            other.save(state)
+    assert (state / "adapter.safetensors").read_bytes() == before
+
+
+def test_images_that_are_dropped_before_their_step_can_be_learnt_from_later(tmp_path):
+    adapter = toy(max_appearances=2)
+    adapter(IMAGES[:6], ids=NAMES[:6]), adapter(IMAGES[:5], ids=[*NAMES[6:8], NAMES[0], *NAMES[8:10]])
+    adapter.save(tmp_path)
+    restored = Adapter.restore(tmp_path, **OWN)
+    adapter.reset()
+    for one in (restored, adapter):
+        assert one.counts["images"] == 8
+        one(IMAGES[:5], ids=[NAMES[0], NAMES[0], *[NAMES[8]] * 3])
+        assert one.counts == {"images": 11, "repeats": 2, "steps": 1}
+
+
+def test_twelve_bit_pixels_are_never_taken_for_nearly_black(tiny_model):
+    adapter, deep = Adapter(tiny_model, mode="source"), np.uint16(IMAGES[:2])
+    for image in (deep[0] * 16, Image.fromarray(deep[0, ..., 0] * 16)):
+        with pytest.raises(UserError, match="white_level"):
+            adapter.predict([image])
+    expected = adapter.predict(IMAGES[:2])
+    np.testing.assert_array_equal(adapter.predict(deep * 257), expected)
+    told = Adapter(tiny_model, mode="source", white_level=4080)
+    np.testing.assert_array_equal(told.predict(deep * 16), expected)
+
+
+def test_an_adapter_has_the_commands_notes(tmp_path, caplog):
+    adapter = Adapter(write_timm_model(tmp_path, classes=1), mode="clip", epsilon=3, **STEPS)
+    for words in ("one logit", "epsilon does nothing"):
+        assert words in " ".join(adapter.notes) and words in caplog.text
 
 
 def test_any_changed_byte_of_a_save_is_refused(tmp_path):
     adapter = toy()
-    adapter(IMAGES[:1], ids=NAMES[:1])
+    adapter(IMAGES[:8], ids=NAMES[:8])
     adapter.save(tmp_path)
     for path in tmp_path.glob("*.safetensors"):
         whole = path.read_bytes()

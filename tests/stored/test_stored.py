@@ -62,3 +62,5 @@ def test_a_saved_adapter_knows_the_ids_that_it_had(samples):
     adapter = Adapter.restore("adapter", model="./source")
     adapter(helpers.random_images(2), ids=[7, 8])
     assert adapter.pending == (2 if samples == "0.1.0" else 1)  # 0.1.0 took no ids
+    adapter.save("adapter"), adapter.export("exported")  # each may replace what it came from
+    assert Adapter("./exported", mode="source").history["epsilon_in_all_stages"] == pytest.approx(10)
