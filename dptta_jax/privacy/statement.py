@@ -30,11 +30,6 @@ def with_caveat(statement: dict[str, Any] | None, caveat: str) -> dict[str, Any]
     return statement and statement | {"caveats": list(dict.fromkeys([*statement.get("caveats", ()), caveat]))}
 
 
-def upgraded(statement: dict[str, Any] | None) -> dict[str, Any] | None:
-    """A stored statement as it should be read today. Only release 0.1.0's have no `caveats`."""
-    return with_caveat(statement, SHORT_TAILS) if statement and "caveats" not in statement else statement
-
-
 def delta_below(images: int) -> float:
     """The largest power of ten under 1/n. Publishing one of n images at random has ε = 0 at δ = 1/n."""
     return float(f"1e-{len(str(images))}")

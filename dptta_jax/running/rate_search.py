@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dptta_jax.config.schema import Config, DataConfig
+from dptta_jax.data.identity import shared_photo
 from dptta_jax.data.labels.classes import NO_LABEL
 from dptta_jax.data.sources.demo import is_demo
 from dptta_jax.data.sources.folders import corruption_folders
@@ -70,7 +71,8 @@ class RateSearch:
         if not (trial.config.tuning_rates and trial.recipe.privacy):
             return trial
         search = self._planner.trial(_on_tuning_data(trial.config, trial))
-        if source_name(search.config.data.source) == source_name(trial.config.data.source):
+        same_source = source_name(search.config.data.source) == source_name(trial.config.data.source)
+        if same_source or shared_photo(search.stream, trial.stream, by_content=False):
             return trial.with_caveat(TUNED_ON_THE_STREAM)
         # What is found from pixels is told to their owner, and stays out of `model/`.
         has_copies = self._planner.shared_photo(search.stream, trial.stream)

@@ -11,6 +11,7 @@ from dptta_jax.methods.registry import METHODS
 from dptta_jax.serving.options import with_adapts
 from dptta_jax.serving.saved import Saved
 from dptta_jax.serving.subjects import Checkpoint, OwnModel
+from dptta_jax.storage import migrations
 from dptta_jax.trees import PyTree
 
 
@@ -44,8 +45,11 @@ def restored(
         raise UserError("This Adapter had a model of your own. Give predict= and the source params= again.")
     else:
         subject = OwnModel(predict, params)
-    if subject.sha256() != about["weights_sha256"]:
+    stored = about["weights_sha256"]
+    if subject.sha256() != stored and not (
+        isinstance(subject, OwnModel) and migrations.is_hash_of(stored, subject.leaves())
+    ):
         raise UserError("The model's weights or config are not those that this Adapter began with. Give the same.")
-    if about.get("adapted"):  # format 1 had the names apart from the config
-        config = with_adapts(config, about["adapted"].__contains__, subject.adaptable)
+    if names := migrations.adapted_names(about):
+        config = with_adapts(config, names.__contains__, subject.adaptable)
     return subject, Recipe(config, origin, about["privacy"])

@@ -1,7 +1,7 @@
 """The files of a saved `Adapter`. They hold no key, no noise buffer, and nothing of a pending image.
 
 `adapter.safetensors` is covered by the guarantee. The counts of ids are not, so they have a private file of their
-own, which the first names. Format 1 had no checksum, no counts, and a leading axis of length 1 on the state.
+own, which the first names.
 """
 
 import contextlib
@@ -16,10 +16,9 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from dptta_jax.adapt.network import Network
 from dptta_jax.errors import UserError, first_line
-from dptta_jax.privacy.statement import upgraded
 from dptta_jax.serving.lineage import objection
+from dptta_jax.storage import migrations
 from dptta_jax.storage.digests import digest_of
 from dptta_jax.storage.workdir import Workdir
 from dptta_jax.trees import PyTree, map_named
@@ -67,7 +66,7 @@ def read_saved(folder: str | os.PathLike[str]) -> Saved:
         raise UserError(f"{folder} holds no saved Adapter. Give the path that save had.")
     with _if_damaged(workdir, "Use another save."):
         about, arrays = _read(workdir)
-        return Saved(about, arrays, _read_ledger(workdir, Path(about["ids"]).name) if about.get("ids") else {})
+        return Saved(about, arrays, _read_ledger(workdir, Path(about["ids"]).name) if about["ids"] else {})
 
 
 def _stored_lineage(workdir: Workdir) -> dict[str, int]:
@@ -92,12 +91,9 @@ def _read(workdir: Workdir) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     if version > FORMAT_VERSION:
         raise UserError(f"The saved Adapter has format version {version}, not {FORMAT_VERSION}. Upgrade dptta_jax.")
     digest = digest_of(arrays, metadata["about"])
-    about = {"lineage": {digest[:16]: 1}} | about  # an older save is known by its content
-    if version == 1 and "sha256" not in metadata:
-        return _from_format_1(about, arrays)
-    if version != FORMAT_VERSION or metadata["sha256"] != digest:
+    if metadata.get("sha256") != (digest if version > 1 else None):
         raise ValueError("its checksum does not match")
-    return about, arrays
+    return migrations.saved_adapter(version, about, arrays, digest)
 
 
 def _read_ledger(workdir: Workdir, name: str) -> dict[str, np.ndarray]:
@@ -107,27 +103,6 @@ def _read_ledger(workdir: Workdir, name: str) -> dict[str, np.ndarray]:
     if digest_of(ledger)[:32] not in name:
         raise ValueError(f"the checksum of {name} does not match")
     return ledger
-
-
-def _from_format_1(
-    about: dict[str, Any], arrays: dict[str, np.ndarray]
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    if not all(np.isfinite(array).all() for array in arrays.values()):
-        raise ValueError("its values are not finite")
-    arrays = {
-        name.replace("learner.momentum.", "learner.optimizer."): array if name == "fisher" else array[0]
-        for name, array in arrays.items()
-    }
-    counts = {"images": 0, "repeats": 0, "steps": 0}
-    return about | {"counts": counts, "piled_up_noise": 0.0, "privacy": upgraded(about["privacy"])}, arrays
-
-
-def with_named_fisher(arrays: dict[str, np.ndarray], network: Network) -> dict[str, Any]:
-    """Format 1 had EATA's Fisher information as one vector, and nothing else that was prepared."""
-    if "fisher" not in arrays:
-        return arrays
-    parts = {"source": network.tensors(network.source), "fisher": network.tensors(arrays["fisher"])}
-    return {f"prepared.public.{part}.{name}": tensor for part in parts for name, tensor in parts[part].items()}
 
 
 def filled(like: PyTree, arrays: Mapping[str, Any]) -> PyTree:

@@ -23,7 +23,8 @@ from dptta_jax.methods.records import Method
 from dptta_jax.serving.desk import Books, Desk
 from dptta_jax.serving.ledger import Ledger
 from dptta_jax.serving.online import Online, Position
-from dptta_jax.serving.saved import Saved, filled, with_named_fisher
+from dptta_jax.serving.saved import Saved, filled
+from dptta_jax.storage.migrations import with_named_fisher
 from dptta_jax.trees import PyTree, named_leaves
 
 _MOST_STEPS_PILED = 1_000_000

@@ -1,7 +1,6 @@
 """The two kinds of model that an `Adapter` takes: a checkpoint, and a user's own `predict(params, images)`."""
 
 import dataclasses
-import hashlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,6 +19,7 @@ from dptta_jax.errors import UserError, first_line
 from dptta_jax.models.loading import load_model
 from dptta_jax.models.model import Model
 from dptta_jax.output import Output
+from dptta_jax.storage.digests import digest_of
 from dptta_jax.trees import PyTree, named_leaves
 
 _NEARLY_BLACK = 64  # of 255: what 14 bits reach in 16
@@ -95,11 +95,12 @@ class OwnModel:
     def adaptable(self) -> list[str]:
         return list(named_leaves(self.params))
 
+    def leaves(self) -> dict[str, np.ndarray]:
+        """In the types that JAX gives them."""
+        return {name: np.asarray(jnp.asarray(leaf)) for name, leaf in named_leaves(self.params).items()}
+
     def sha256(self) -> str:
-        digest = hashlib.sha256()
-        for name, leaf in named_leaves(self.params).items():
-            digest.update(name.encode() + np.asarray(jnp.asarray(leaf)).tobytes())
-        return digest.hexdigest()
+        return digest_of(self.leaves())
 
     def classifier(self, image: jax.ShapeDtypeStruct) -> Classifier:
         one = jax.ShapeDtypeStruct((1, *image.shape), image.dtype)

@@ -3,8 +3,7 @@
 `progress.json` is written last, and names the state and the predictions that count. Predictions stay in here until
 the wave ends, so no output of a step that might be done again has ever been published.
 
-The state has a group of leaves for each cohort, with a row for each of its trials. Format 2 names them
-`COHORT:LEAF`; format 1 numbered them.
+The state has a group of leaves for each cohort, with a row for each of its trials. They are named `COHORT:LEAF`.
 """
 
 import collections
@@ -23,6 +22,7 @@ import jax
 import numpy as np
 
 from dptta_jax.errors import UserError, first_line
+from dptta_jax.storage import migrations
 from dptta_jax.storage.digests import digest_of
 from dptta_jax.storage.workdir import Workdir
 
@@ -50,7 +50,8 @@ def read_progress(workdir: Workdir) -> Progress | None:
         return None
     stored = workdir.read_json(_PROGRESS, FORMAT_VERSION)
     with _if_damaged(workdir):
-        stored.setdefault("short_tails", stored.pop("format_version") == 1)
+        stored = migrations.progress(stored)
+        del stored["format_version"]
         stored["chunks"] = tuple(stored["chunks"])
         return Progress(**stored)
 
@@ -74,7 +75,7 @@ def save(workdir: Workdir, progress: Progress, cohorts: Sequence[Leaves], output
 
 
 def restore(workdir: Workdir, progress: Progress, names: Sequence[Sequence[str]]) -> list[Leaves]:
-    """Each trial's state. `names` has each trial's leaves, in the order in which format 1 numbered them."""
+    """Each trial's state. `names` has each trial's leaves, in the state's own order."""
     with saved_outputs(workdir, progress):  # which checks them now, and not after hours more of work
         pass
     with workdir.reading(f"{FOLDER}/state-{progress.step}") as path, _if_damaged(workdir):
@@ -85,7 +86,7 @@ def restore(workdir: Workdir, progress: Progress, names: Sequence[Sequence[str]]
         if progress.sha256 not in (None, _digest(leaves, progress)):
             raise ValueError("its state is not the one that was saved")
         trials: list[Leaves] = []
-        for cohort in _named(leaves) if progress.sha256 else _numbered(leaves, names):
+        for cohort in _named(leaves) if progress.sha256 else migrations.numbered_cohorts(leaves, names):
             trials += [dict(zip(cohort, row, strict=True)) for row in zip(*cohort.values(), strict=True)]
         return [{name: trial[name] for name in wanted} for trial, wanted in zip(trials, names, strict=True)]
 
@@ -96,13 +97,6 @@ def _named(leaves: Leaves) -> list[Leaves]:
         number, _, name = key.partition(":")
         cohorts[int(number)][name] = leaf
     return [cohorts[number] for number in sorted(cohorts)]
-
-
-def _numbered(leaves: Leaves, names: Sequence[Sequence[str]]) -> Iterator[Leaves]:
-    in_order, trial = iter([leaves[str(number)] for number in range(len(leaves))]), 0
-    while trial < len(names):
-        yield (cohort := {name: next(in_order) for name in names[trial]})
-        trial += len(cohort[names[trial][0]])
 
 
 def _digest(leaves: Leaves, progress: Progress) -> str:

@@ -1,7 +1,6 @@
 """Publishes a model's folder whole or not at all. It replaces an export of ours, and never any other file."""
 
 import contextlib
-import json
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 from dptta_jax.errors import UserError, listed
 from dptta_jax.models.export import FORMAT_VERSION, STATEMENT, weights_sha256
 from dptta_jax.models.hub import CONFIG, PREPROCESSOR, SHARD_INDEX, WEIGHTS
+from dptta_jax.storage import migrations
 from dptta_jax.storage.workdir import Workdir
 
 _NEW, _OLD = ".incoming", ".outgoing"
@@ -50,14 +50,9 @@ def files_to_replace(workdir: Workdir, folder: str) -> list[str]:
         with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
             stored = workdir.read_json(f"{folder}/{STATEMENT}", FORMAT_VERSION)
             if stored["source_sha256"]:
-                ours = set(stored.get("files") or [*_READ_BY_LOADERS, *_shards(workdir, folder)])
+                ours = {STATEMENT, *migrations.export_files(stored, workdir, folder)}
     _refuse(workdir, folder, present & set(_READ_BY_LOADERS) - ours)
     return _in_order(present & ours)
-
-
-def _shards(workdir: Workdir, folder: str) -> Iterable[str]:
-    index = f"{folder}/{SHARD_INDEX}"
-    return json.loads(workdir.read_bytes(index))["weight_map"].values() if workdir.exists(index) else ()
 
 
 def _check_weights(workdir: Workdir, folder: str, names: list[str]) -> None:

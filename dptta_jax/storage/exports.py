@@ -14,7 +14,7 @@ from dptta_jax.models.export import FORMAT_VERSION, STATEMENT, export_model
 from dptta_jax.models.hub import find_file, read_json
 from dptta_jax.models.model import Model
 from dptta_jax.privacy.history import history_of, whole_statement
-from dptta_jax.privacy.statement import upgraded
+from dptta_jax.storage import migrations
 from dptta_jax.storage.export_folder import files_to_replace, publish_folder
 from dptta_jax.storage.workdir import LOCK, Workdir
 
@@ -52,9 +52,7 @@ def earlier_stages(model_name: str, sha256: str) -> Stages:
     if stored.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise UserError(f"{path} has format version {stored['format_version']}. Upgrade dptta_jax.")
     try:
-        # Release 0.1.0 stated the last stage alone, and not its mode.
-        found = stored["history"]["stages"] if "history" in stored else [{"privacy": stored["privacy"]}]
-        stages = tuple({"mode": None, "method": None} | s | {"privacy": upgraded(s["privacy"])} for s in found)
+        stages = migrations.export_stages(stored)
         history_of(stages)
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise UserError(

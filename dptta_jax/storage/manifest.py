@@ -1,11 +1,10 @@
 """`run.json`: what a workdir was started for, so that only the same job may carry on in it."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
-from dptta_jax.config.schema import Config, renamed
 from dptta_jax.errors import UserError, listed
+from dptta_jax.storage import migrations
 from dptta_jax.storage.workdir import Workdir
 
 FORMAT_VERSION = 1
@@ -22,15 +21,8 @@ Identities = Mapping[str, dict[str, Any]]  # by trial: its fields, and the hashe
 
 
 def read_manifest(workdir: Workdir) -> Identities:
-    """A field that was added after the job began had its default then."""
-    defaults, trials = Config().flat(), workdir.read_json(MANIFEST, FORMAT_VERSION)["trials"]
-    return {name: _with_classes(defaults | renamed(identity)) for name, identity in trials.items()}
-
-
-def _with_classes(identity: dict[str, Any]) -> dict[str, Any]:
-    """Release 0.1.0 did not record the classes that a data set brought, and knew only of ImageNet-R's as a source."""
-    was_masked = re.search(r"(^|[/:])imagenet[-_ ]?r(:[\d.]+)?/*$", identity["data.source"], re.IGNORECASE)
-    return identity | {"data.classes": identity["data.classes"] or (THE_DATA_SETS if was_masked else "all")}
+    trials = workdir.read_json(MANIFEST, FORMAT_VERSION)["trials"]
+    return {name: migrations.identity(identity, THE_DATA_SETS) for name, identity in trials.items()}
 
 
 def stored_trials(location: str | None) -> list[dict[str, Any]]:

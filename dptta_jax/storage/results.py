@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from dptta_jax.privacy.accounting import composed_epsilon
-from dptta_jax.privacy.history import total_epsilon, whole_statement
+from dptta_jax.privacy.history import total_epsilon
+from dptta_jax.storage import migrations
 from dptta_jax.storage.workdir import Workdir
 
 FORMAT_VERSION = 1
@@ -16,10 +17,7 @@ def is_finished(workdir: Workdir, trial_name: str) -> bool:
 
 
 def read_results(workdir: Workdir, trial_name: str) -> Results:
-    results = workdir.read_json(f"{trial_name}/results.json", FORMAT_VERSION)
-    if results["privacy"] and "history" in results["privacy"]:  # release 0.2.0 stated the last stage first
-        results["privacy"] = whole_statement(results["privacy"]["history"])
-    return results
+    return migrations.results(workdir.read_json(f"{trial_name}/results.json", FORMAT_VERSION))
 
 
 def write_results(workdir: Workdir, trial_name: str, results: Results) -> None:

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from dptta_jax import Adapter, UserError
-from dptta_jax.privacy.statement import SHORT_TAILS
+from dptta_jax.privacy.history import history_of
+from dptta_jax.privacy.statement import SHORT_TAILS, privacy_statement
 from dptta_jax.storage import manifest
+from dptta_jax.storage.results import read_results, write_results
 from dptta_jax.storage.workdir import Workdir
 from tests import helpers
 from tests.stored.samples import STEPS
@@ -49,6 +51,14 @@ def test_a_saved_eata_on_a_users_own_model_keeps_its_fisher_its_memory_and_its_t
     adapter(helpers.random_images(16)[8:])
     np.testing.assert_allclose(adapter.params["w"], np.load("own.npy"), atol=1e-5)
     assert not adapter.params["b"].any() and adapter.params["w"].std() > 1e-3
+
+
+def test_results_that_stated_the_last_stage_first_are_read_with_their_whole_history():
+    own = privacy_statement(8.0, 1e-6, "independent")
+    for first, mu in ((None, None), (own, pytest.approx(2**0.5 * own["mu"]))):
+        stored = {"privacy": own | {"history": history_of([{"privacy": first}, {"privacy": own}])}}
+        write_results(Workdir("."), "", stored)
+        assert (read_results(Workdir("."), "")["privacy"] or {}).get("mu") == mu
 
 
 def test_a_run_that_had_all_the_classes_does_not_resume_under_a_data_sets_own():
