@@ -33,7 +33,7 @@ def matmul_rate(dtype: str, size: int) -> float:
     import jax
     import jax.numpy as jnp
 
-    from dptta_jax.models.layers import precision_for
+    from dptta_jax.models.kernels import precision_for
 
     multiply = jax.jit(lambda x: jnp.matmul(x, x, precision=precision_for(dtype)))
     inputs = [jax.device_put(jax.random.normal(jax.random.key(0), (size, size), dtype), d) for d in jax.local_devices()]

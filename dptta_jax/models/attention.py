@@ -7,7 +7,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from dptta_jax.models.layers import Linear, precision_for
+from dptta_jax.models.kernels import precision_for
+from dptta_jax.models.layers import Linear
 
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, bias: jax.Array | None = None) -> jax.Array:

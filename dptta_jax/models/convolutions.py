@@ -1,39 +1,103 @@
 """Convolutions over [batch, height, width, channels], with PyTorch's [out, in, height, width] weights."""
 
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from dptta_jax.models.layers import precision_for, weight_init
+from dptta_jax.models.kernels import matmul, on_cpu, precision_for
+from dptta_jax.models.layers import weight_init
+
+Padding = tuple[tuple[int, int], ...]  # before and after, for rows and for columns
+Kernel = Callable[[jax.Array, jax.Array, int, Padding], jax.Array]
 
 
-def convolve(x: jax.Array, weight: jax.Array, stride: int) -> jax.Array:
+def convolve(x: jax.Array, weight: jax.Array, stride: int, padding: Padding) -> jax.Array:
+    """XLA's own, which is the fastest on an accelerator."""
     return jax.lax.conv_general_dilated(
-        x,
-        weight,
+        x.astype(weight.dtype),
+        weight.transpose(2, 3, 1, 0),  # inside a loop, a CPU takes a slow path for any other order
         window_strides=(stride, stride),
-        padding=[(weight.shape[-1] // 2,) * 2] * 2,
-        dimension_numbers=("NHWC", "OIHW", "NHWC"),
+        padding=padding,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
         feature_group_count=x.shape[-1] // weight.shape[1],
-        precision=precision_for(x.dtype),
+        precision=precision_for(weight.dtype),
     )
 
 
-def convolve_by_matmul(x: jax.Array, weight: jax.Array, stride: int) -> jax.Array:
-    """`convolve`, over shifted copies of the image. On a CPU, XLA's own gradient takes many times as long."""
-    (batch, height, width, channels), (features, inner, size, _) = x.shape, weight.shape
-    x = jnp.pad(x, ((0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)))
-    # Columns, then rows: 2 × size slices compile faster than size².
-    x = jnp.concatenate([jax.lax.slice_in_dim(x, at, at + width, stride, axis=2) for at in range(size)], axis=-1)
-    x = jnp.concatenate([jax.lax.slice_in_dim(x, at, at + height, stride, axis=1) for at in range(size)], axis=-1)
-    weight, precision = weight.transpose(0, 2, 3, 1), precision_for(x.dtype)
+def convolve_on_cpu(x: jax.Array, weight: jax.Array, stride: int, padding: Padding) -> jax.Array:
+    """`convolve`, by the kernel that suits its shape. On a CPU, XLA's own gradients take many times as long."""
+    features, inner, size, _ = weight.shape
+    x = x.astype(jnp.float32)
+    if inner == 1 and features == x.shape[-1]:
+        return _with_fast_gradient(_depthwise, x, weight.astype(jnp.float32), stride, padding)
+    if size > 1 and stride == 1 and inner == x.shape[-1]:  # faster in float32 than a matmul is in bfloat16
+        return _with_fast_gradient(convolve, x, weight.astype(jnp.float32), stride, padding)
+    return _by_matmul(x, weight, stride, padding)
+
+
+def _shifts(x: jax.Array, size: int, stride: int, axis: int) -> Iterator[jax.Array]:
+    """What each of a window's places sees along one axis."""
+    return (jax.lax.slice_in_dim(x, at, x.shape[axis] - size + at + 1, stride, axis) for at in range(size))
+
+
+def _by_matmul(x: jax.Array, weight: jax.Array, stride: int, padding: Padding) -> jax.Array:
+    channels, (features, inner, size, _) = x.shape[-1], weight.shape
+    x = jnp.pad(x, ((0, 0), *padding, (0, 0)))
+    for axis in (2, 1):  # 2 × size slices compile faster than size²
+        x = jnp.concatenate(list(_shifts(x, size, stride, axis)), axis=-1)
+    weight = weight.transpose(0, 2, 3, 1)
     if inner == channels:
-        return jnp.einsum("...i,oi->...o", x, weight.reshape(features, -1), precision=precision)
+        return matmul(x, weight.reshape(features, -1))
     groups = channels // inner
     tiles, weight = x.reshape(-1, size**2, groups, inner), weight.reshape(groups, -1, size**2, inner)
-    return jnp.einsum("ptgi,goti->pgo", tiles, weight, precision=precision).reshape(batch, *x.shape[1:3], features)
+    return jnp.einsum("ptgi,goti->pgo", tiles, weight).reshape(*x.shape[:3], features)
+
+
+def _depthwise(x: jax.Array, weight: jax.Array, stride: int, padding: Padding) -> jax.Array:
+    size, taps = weight.shape[-1], weight.reshape(len(weight), -1).T
+    # Without the barrier, XLA computes whatever gave x again for each tap.
+    x, taps = jax.lax.optimization_barrier((jnp.pad(x, ((0, 0), *padding, (0, 0))), taps))
+    views = [view for rows in _shifts(x, size, stride, 1) for view in _shifts(rows, size, stride, 2)]
+    return functools.reduce(jnp.add, map(jnp.multiply, views, taps))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 3, 4))
+def _with_fast_gradient(kernel: Kernel, x: jax.Array, weight: jax.Array, stride: int, padding: Padding) -> jax.Array:
+    return kernel(x, weight, stride, padding)
+
+
+def _forward(kernel: Kernel, x: jax.Array, weight: jax.Array, stride: int, padding: Padding) -> tuple[jax.Array, Any]:
+    return kernel(x, weight, stride, padding), (x, weight)
+
+
+def _backward(kernel: Kernel, stride: int, padding: Padding, inputs: Any, slope: jax.Array) -> tuple[jax.Array, ...]:
+    """The input's gradient is a forward convolution too, by the mirrored weight."""
+    x, weight = inputs
+    mirrored, plain = (weight, convolve) if kernel is _depthwise else (weight.swapaxes(0, 1), _by_matmul)
+    spread = jax.lax.pad(slope, 0.0, [(0, 0, 0), (0, 0, stride - 1), (0, 0, stride - 1), (0, 0, 0)])
+    margins = tuple(
+        (weight.shape[-1] - 1 - before, x.shape[axis] + before - spread.shape[axis])
+        for axis, (before, _) in enumerate(padding, 1)
+    )
+    (of_weight,) = jax.linear_transpose(lambda weight: plain(x, weight, stride, padding), weight)(slope)
+    return kernel(spread, mirrored[..., ::-1, ::-1], 1, margins), of_weight
+
+
+_with_fast_gradient.defvjp(_forward, _backward)
+
+
+def max_pool(x: jax.Array) -> jax.Array:
+    """Over windows of 3 × 3, with a stride of 2. A CPU differentiates slices five times as fast as a window."""
+    if not on_cpu():
+        return nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+    x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=-jnp.inf)
+    for axis in (1, 2):
+        x = functools.reduce(jnp.maximum, _shifts(x, 3, 2, axis))
+    return x
 
 
 class Conv(nn.Module):
@@ -45,13 +109,16 @@ class Conv(nn.Module):
     stride: int = 1
     groups: int = 1
     use_bias: bool = False
+    same_padding: bool = False  # as TensorFlow pads: no more than the stride needs, and more after than before
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         weight = self.param("weight", weight_init, (self.features, x.shape[-1] // self.groups, self.size, self.size))
-        is_depthwise = self.groups == self.features
-        kernel = convolve_by_matmul if jax.default_backend() == "cpu" and not is_depthwise else convolve
-        y = kernel(x.astype(self.dtype), weight.astype(self.dtype), self.stride)
+        padding = [(self.size // 2,) * 2] * 2
+        if self.same_padding:
+            padding = jax.lax.padtype_to_pads(x.shape[1:3], (self.size,) * 2, (self.stride,) * 2, "SAME")
+        kernel = convolve_on_cpu if on_cpu() else convolve
+        y = kernel(x, weight.astype(self.dtype), self.stride, tuple(padding))
         return y + self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else y
 
 
@@ -69,6 +136,5 @@ class PatchConv(nn.Module):
         weight = self.param("weight", weight_init, (self.features, channels, size, size)).astype(self.dtype)
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         tiles = x[:, : rows * size, : columns * size].reshape(batch, rows, size, columns, size, channels)
-        tiles = tiles.transpose(0, 1, 3, 5, 2, 4).reshape(batch, rows, columns, -1).astype(self.dtype)
-        weight = weight.reshape(self.features, -1)
-        return jnp.einsum("...i,oi->...o", tiles, weight, precision=precision_for(self.dtype)) + bias
+        tiles = tiles.transpose(0, 1, 3, 5, 2, 4).reshape(batch, rows, columns, -1)
+        return matmul(tiles, weight.reshape(self.features, -1)) + bias

@@ -15,6 +15,7 @@ import flax.traverse_util
 import jax
 import jax.numpy as jnp
 
+from dptta_jax.models.kernels import broadcast, matmul
 from dptta_jax.models.rough import with_rough_gradient
 from dptta_jax.models.settings import one_of
 
@@ -22,11 +23,6 @@ FROZEN_STATISTICS = ("running_mean", "running_var")
 _RECORDS = "intermediates"  # the one collection that Flax leaves out of `init`
 
 weight_init = nn.initializers.truncated_normal(0.02)
-
-
-def precision_for(dtype: Any) -> jax.lax.Precision | None:
-    """Accelerators round float32 matmuls to fewer bits unless told not to."""
-    return jax.lax.Precision.HIGHEST if jnp.dtype(dtype) == jnp.float32 else None
 
 
 def gelu(x: jax.Array) -> jax.Array:
@@ -108,12 +104,10 @@ class Linear(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         weight = self.param("weight", weight_init, (self.features, x.shape[-1], *self.kernel))
         weight = weight.reshape(self.features, -1).astype(self.dtype)
-        product = functools.partial(jnp.einsum, "...i,oi->...o", precision=precision_for(self.dtype))
-        if self.backward_tokens < 1:
-            product = functools.partial(with_rough_gradient, product, self.backward_tokens)
-        y = product(x.astype(self.dtype), weight)
+        is_rough = self.backward_tokens < 1
+        y = with_rough_gradient(matmul, self.backward_tokens, x, weight) if is_rough else matmul(x, weight)
         if self.use_bias:
-            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
+            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(y.dtype)
         return y
 
 
@@ -124,7 +118,7 @@ class LayerNorm(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         record_input(self, x)
         weight, bias = _scale_and_bias(self, x)
-        return _standardised(x, (-1,), self.eps) * weight + bias
+        return _affine(_standardised(x, (-1,), self.eps), weight, bias)
 
 
 class GroupNorm(nn.Module):
@@ -136,7 +130,7 @@ class GroupNorm(nn.Module):
         record_input(self, x)
         weight, bias = _scale_and_bias(self, x)
         grouped = x.reshape(len(x), -1, self.groups, x.shape[-1] // self.groups)
-        return _standardised(grouped, (1, 3), self.eps).reshape(x.shape) * weight + bias
+        return _affine(_standardised(grouped, (1, 3), self.eps).reshape(x.shape), weight, bias)
 
 
 class FrozenBatchNorm(nn.Module):
@@ -149,12 +143,16 @@ class FrozenBatchNorm(nn.Module):
         record_input(self, x, self.eps)
         weight, bias = _scale_and_bias(self, x)
         mean, variance = (self.param(name, nn.initializers.ones, x.shape[-1:]) for name in FROZEN_STATISTICS)
-        return (x.astype(jnp.float32) - mean) * (jax.lax.rsqrt(variance + self.eps) * weight) + bias
+        return _affine(x.astype(jnp.float32) - mean, jax.lax.rsqrt(variance + self.eps) * weight, bias)
 
 
 def _scale_and_bias(norm: nn.Module, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     shape = x.shape[-1:]
     return norm.param("weight", nn.initializers.ones, shape), norm.param("bias", nn.initializers.zeros, shape)
+
+
+def _affine(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+    return x * broadcast(scale, x.shape) + broadcast(bias, x.shape)
 
 
 def _standardised(x: jax.Array, axes: tuple[int, ...], eps: float) -> jax.Array:

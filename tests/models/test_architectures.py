@@ -10,7 +10,8 @@ from PIL import Image
 from dptta_jax.methods.entropies import entropy
 from dptta_jax.methods.records import all_norms, early_norms
 from dptta_jax.models import attention
-from dptta_jax.models.convolutions import convolve, convolve_by_matmul
+from dptta_jax.models.convolutions import convolve, convolve_on_cpu
+from dptta_jax.models.kernels import matmul
 from dptta_jax.models.loading import load_layout, load_model
 from dptta_jax.trees import map_named, named_leaves
 from tests.models.variants import EXPECTED, REFERENCE, VARIANTS, Variant, jit, output_of, timm_config
@@ -104,12 +105,33 @@ def test_batchnorm_lets_no_image_affect_another_and_computes_in_bfloat16(tmp_pat
     assert (before[0] == after[0]).all() and (before[1] != after[1]).all()
 
 
-@pytest.mark.parametrize(("size", "stride", "groups"), [(3, 2, 1), (7, 1, 2)])
-def test_a_cpus_convolution_is_an_accelerators(size, stride, groups):
+@pytest.mark.parametrize(
+    ("size", "stride", "groups", "padding"),
+    [(3, 1, 1, (1, 1)), (3, 2, 1, (0, 1)), (5, 1, 2, (2, 2)), (3, 2, 4, (1, 1)), (5, 2, 4, (1, 2))],
+)
+def test_a_cpus_convolution_and_its_gradients_are_an_accelerators(size, stride, groups, padding):
     rng = np.random.default_rng(0)
-    x, weight = rng.random((2, 9, 6, 4), np.float32), rng.random((6, 4 // groups, size, size), np.float32)
-    ours, xlas = jit(lambda *given: [kernel(*given, stride) for kernel in (convolve_by_matmul, convolve)])(x, weight)
-    np.testing.assert_allclose(ours, xlas, rtol=1e-5)
+    x, weight = rng.random((2, 9, 6, 4), np.float32), rng.random((4, 4 // groups, size, size), np.float32)
+
+    def with_gradients(kernel, x, weight):
+        y, backward = jax.vjp(lambda x, weight: kernel(x, weight, stride, (padding, padding)), x, weight)
+        return y, *backward(y)
+
+    ours, xlas = jit(lambda *given: [with_gradients(k, *given) for k in (convolve_on_cpu, convolve)])(x, weight)
+    for mine, theirs in zip(ours, xlas, strict=True):
+        np.testing.assert_allclose(mine, theirs, rtol=1e-5)
+
+
+@pytest.mark.parametrize("axes", [(0, None), (0, 0), (None, 0)])
+def test_a_bfloat16_matmul_has_float32s_gradients_under_vmap(axes):
+    both = np.random.default_rng(0).random((2, 3, 5, 4), np.float32)
+    x, weight = (each if axis == 0 else each[0] for each, axis in zip(both, axes, strict=True))
+
+    def gradients(dtype):
+        loss = jax.grad(lambda x, weight: jnp.square(matmul(x, weight.astype(dtype))).sum(), (0, 1))
+        return jax.vmap(loss, axes)(x, weight)
+
+    np.testing.assert_allclose(*jit(lambda: [gradients(jnp.bfloat16), gradients(jnp.float32)])(), rtol=0.02)
 
 
 def test_fused_attention_is_used_only_where_it_gives_the_right_gradients(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from dptta_jax.inputs import InputSpec
 from dptta_jax.models.architectures.interface import IMAGENET, Architecture, Renames, Spec
-from dptta_jax.models.convolutions import Conv
+from dptta_jax.models.convolutions import Conv, max_pool
 from dptta_jax.models.layers import ACTIVATION, ACTIVATIONS, FrozenBatchNorm, GroupNorm, Linear, call_block
 from dptta_jax.models.settings import COUNT, DEPTHS, FLAG, Settings, one_of
 from dptta_jax.output import Output
@@ -83,7 +83,7 @@ class ResNet(nn.Module):
     @nn.compact
     def __call__(self, images: jax.Array) -> Output:
         spec = self.spec
-        x = nn.max_pool(self._stem(images), (3, 3), (2, 2), ((1, 1), (1, 1)))
+        x = max_pool(self._stem(images))
         for stage, depth in enumerate(spec.depths):
             for index in range(depth):
                 stride = 1 if index else 2 if stage else spec.first_stride

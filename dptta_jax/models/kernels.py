@@ -1,0 +1,74 @@
+"""Products and broadcasts, in the forms that each backend runs and differentiates fastest."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def precision_for(dtype: Any) -> jax.lax.Precision | None:
+    """Accelerators round float32 matmuls to fewer bits unless told not to."""
+    return jax.lax.Precision.HIGHEST if jnp.dtype(dtype) == jnp.float32 else None
+
+
+def matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """[..., inputs] times an [outputs, inputs] weight, computed in the weight's type."""
+    if weight.dtype == jnp.bfloat16 and on_cpu():
+        return _matmul_into_float32(x.astype(jnp.float32), weight)
+    return jnp.einsum("...i,oi->...o", x.astype(weight.dtype), weight, precision=precision_for(weight.dtype))
+
+
+def _into_float32(subscripts: str, *operands: jax.Array) -> jax.Array:
+    """XLA uses a CPU's bfloat16 instructions only where both operands are bfloat16 and the result is float32."""
+    return jnp.einsum(subscripts, *(x.astype(jnp.bfloat16) for x in operands), preferred_element_type=jnp.float32)
+
+
+@jax.custom_batching.custom_vmap
+def _as_one_matrix(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """If x has more than two axes, even from vmap, XLA transposes a bfloat16 weight at every call."""
+    return _into_float32("pi,oi->po", x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
+
+
+@_as_one_matrix.def_vmap
+def _as_more_rows(size: int, batched: list[bool], x: jax.Array, weight: jax.Array) -> tuple[jax.Array, bool]:
+    if batched[1]:
+        return _into_float32(f"{'b' * batched[0]}...i,boi->b...o", x, weight), True
+    return _as_one_matrix(x, weight), True
+
+
+@jax.custom_vjp
+def _matmul_into_float32(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return _as_one_matrix(x.astype(jnp.bfloat16), weight)
+
+
+def _matmul_backward(inputs: tuple[jax.Array, jax.Array], slope: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, weight = inputs
+    return _into_float32("...o,oi->...i", slope, weight), _into_float32("...o,...i->oi", slope, x).astype(weight.dtype)
+
+
+_matmul_into_float32.defvjp(lambda *inputs: (_matmul_into_float32(*inputs), inputs), _matmul_backward)
+
+
+def broadcast(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """A value for each channel, ready to combine with an array of this shape."""
+    return _broadcast_on_cpu(values, shape) if on_cpu() else values
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _broadcast_on_cpu(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Its gradient is a sum over the pixels, which a CPU computes many times as fast by a matmul."""
+    return jnp.broadcast_to(values, shape)
+
+
+def _sum_by_matmul(shape: tuple[int, ...], _: None, slope: jax.Array) -> tuple[jax.Array]:
+    rows = slope.reshape(-1, shape[-1])
+    ones = jnp.where(rows[:, 0] > 0, 1.0, 1.0)  # tied to the rows, so that vmap batches both and transposes neither
+    return (ones @ rows,)
+
+
+_broadcast_on_cpu.defvjp(lambda values, shape: (_broadcast_on_cpu(values, shape), None), _sum_by_matmul)
