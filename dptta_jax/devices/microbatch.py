@@ -14,8 +14,10 @@ _MOST_ON_A_CPU = 32
 
 
 def default_microbatch(image_shape: tuple[int, ...], backend: str) -> int:
-    size = max(1, _PIXELS_AT_ONCE.get(backend, _PIXELS_AT_ONCE["tpu"]) // math.prod(image_shape[:2]))
-    return min(size, _MOST_ON_A_CPU) if backend == "cpu" else size
+    size = _PIXELS_AT_ONCE.get(backend, _PIXELS_AT_ONCE["tpu"]) / math.prod(image_shape[:2])
+    if backend == "cpu":  # the smaller the image, the more of the time goes to reading and reordering the weights
+        size = min(size**2, _MOST_ON_A_CPU)
+    return max(1, int(size))
 
 
 def scan_microbatches(

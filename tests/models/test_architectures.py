@@ -127,11 +127,9 @@ def test_a_bfloat16_matmul_has_float32s_gradients_under_vmap(axes):
     both = np.random.default_rng(0).random((2, 3, 5, 4), np.float32)
     x, weight = (each if axis == 0 else each[0] for each, axis in zip(both, axes, strict=True))
 
-    def gradients(dtype):
-        loss = jax.grad(lambda x, weight: jnp.square(matmul(x, weight.astype(dtype))).sum(), (0, 1))
-        return jax.vmap(loss, axes)(x, weight)
-
-    np.testing.assert_allclose(*jit(lambda: [gradients(jnp.bfloat16), gradients(jnp.float32)])(), rtol=0.02)
+    gradients = jit(jax.vmap(jax.grad(lambda *given: jnp.square(matmul(*given)).sum(), (0, 1)), axes))
+    rounded = gradients(x, weight.astype(jnp.bfloat16))
+    np.testing.assert_allclose(np.asarray(rounded, np.float32), gradients(x, weight), rtol=0.02)
 
 
 def test_fused_attention_is_used_only_where_it_gives_the_right_gradients(tmp_path, monkeypatch):
