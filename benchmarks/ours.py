@@ -9,12 +9,14 @@ from worker import CLIP_NORM, LEARNING_RATE, NOISE_MULTIPLIER, Case, Side, serve
 
 from dptta_jax.adapt.runner import Runner
 from dptta_jax.adapt.state import Hyper
-from dptta_jax.build import build
+from dptta_jax.build import build_step
 from dptta_jax.classifier import Classifier
 from dptta_jax.cli.process import set_up_process
 from dptta_jax.config.schema import Config
 from dptta_jax.devices.mesh import REPLICATED, mesh_for, place
 from dptta_jax.devices.programs import put_batch
+from dptta_jax.methods.auto.gradient import coarse_to_fine
+from dptta_jax.methods.registry import METHODS
 from dptta_jax.models.loading import load_model
 from dptta_jax.output import Output
 from dptta_jax.privacy.keys import secret_key
@@ -33,12 +35,11 @@ def prepare(case: Case) -> Side:
         return output._replace(logits=case.logit_scale * output.logits)
 
     fields = {name: getattr(case, name) for name in ("mode", "noise", "batch_size", "dtype", "microbatch")}
-    method = {
-        f"method.{name}": value for name, value in ({"name": case.method} | _SETTINGS.get(case.method, {})).items()
-    }
+    own = _SETTINGS.get(case.method, {})
+    method = coarse_to_fine() if case.method == "auto" else METHODS[case.method](source.num_classes, **own)
     mesh = mesh_for([1], case.batch_size)
     params, real = place(source.params, mesh, REPLICATED), np.ones(case.batch_size, bool)
-    built = build(dataclasses.replace(source, predict=predict), Config().updated(fields | method), mesh, params)
+    built = build_step(dataclasses.replace(source, predict=predict), Config().updated(fields), method, mesh, params)
     runner, network = Runner(built.step, mesh), built.adaptation.network
     state = runner.init(secret_key()[None])
     hypers = runner.put_hypers([Hyper(LEARNING_RATE, CLIP_NORM, NOISE_MULTIPLIER, 0)])

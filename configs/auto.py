@@ -7,11 +7,7 @@ python -m dptta_jax.main --config=configs/auto.py --config.model=/models/mine --
 from ml_collections import ConfigDict
 
 from dptta_jax import default_config
-from dptta_jax.methods import auto
 
 
 def get_config() -> ConfigDict:
-    config = default_config()
-    config.method.name = "auto"
-    config.update(auto.FIELDS)
-    return config
+    return default_config("auto")

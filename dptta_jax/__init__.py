@@ -8,7 +8,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from dptta_jax.errors import UserError
-from dptta_jax.methods.inputs import Example
+from dptta_jax.methods.inputs import Context, Example, Facts, Observation, Release
+from dptta_jax.methods.phases import Phase, Query, Recipe, declare
 from dptta_jax.methods.records import Method, Objective, Selection, Statistic
 from dptta_jax.output import Output
 from dptta_jax.privacy.accounting import epsilon_for, noise_multiplier_for
@@ -25,16 +26,24 @@ __version__ = "0.2.0"
 __all__ = [
     "Adapter",
     "ClippedSum",
+    "Context",
     "Example",
+    "Facts",
     "Method",
     "Objective",
+    "Observation",
     "Output",
+    "Phase",
+    "Query",
+    "Recipe",
+    "Release",
     "Selection",
     "Statistic",
     "UserError",
     "clip_and_noise",
     "clip_per_example",
     "clipped_sum",
+    "declare",
     "default_config",
     "epsilon_for",
     "noise_multiplier_for",

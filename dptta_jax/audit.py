@@ -8,11 +8,12 @@ It exits with 1 if the attack refutes the claim.
 import sys
 
 from dptta_jax.auditing import verdict
-from dptta_jax.auditing.attack import attack, runs_needed
+from dptta_jax.auditing.attack import attack, attack_recipe, runs_needed
 from dptta_jax.auditing.canaries import image_game, worst_case_game
 from dptta_jax.auditing.tails import MOST_RUNS, attack_tails
 from dptta_jax.cli import flags, process
 from dptta_jax.cli.summary import run_opening
+from dptta_jax.config.budget import episodes
 from dptta_jax.errors import UserError
 from dptta_jax.models.hub import DEMO_MODEL
 from dptta_jax.running.plan import plan_trials
@@ -29,9 +30,15 @@ def main(words: list[str]) -> None:
     process.say(run_opening(trial) + "\n")
     recipe, on_demo = trial.recipe, trial.config.model == DEMO_MODEL
     runs = given.runs or runs_needed(recipe)
-    findings = {"worst case": attack(worst_case_game(recipe), recipe, runs)}
-    if image_runs := (4000 * on_demo if given.image_runs is None else given.image_runs):
-        findings["real images"] = attack(image_game(trial), recipe, image_runs)
+    findings = {}
+    if recipe.method:  # its step alone, as if that had the whole budget
+        findings["worst case"] = attack(worst_case_game(recipe, trial.classifier.num_classes), recipe, runs)
+        if image_runs := (4000 * on_demo if given.image_runs is None else given.image_runs):
+            findings["real images"] = attack(image_game(trial), recipe, image_runs)
+    if recipe.phases and not recipe.is_one_pass:
+        findings["the whole recipe"] = attack_recipe(
+            recipe, trial.stream.images // len(episodes(trial.stream, trial.config.setting)), runs
+        )
     claim = verdict.claimed_epsilon(recipe)
     tails = None if claim is None else attack_tails(min(MOST_RUNS, 256 * runs))  # its runs cost far less
     process.say(verdict.describe(findings, claim, tails))

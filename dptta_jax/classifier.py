@@ -2,7 +2,8 @@
 
 import dataclasses
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,19 +23,21 @@ from dptta_jax.trees import PyTree, named_leaves
 class Classifier:
     predict: Predict
     params: PyTree = dataclasses.field(repr=False)
-    image: jax.ShapeDtypeStruct  # one image, as `predict` takes it
+    image: Any  # the shape and type of one, as `predict` takes it. None until a user's own has been given an image
     num_classes: int  # in play
     anatomy: Anatomy = dataclasses.field(default_factory=Anatomy)
     model: Model | None = None  # None for a user's own `predict`
     classes: tuple[int, ...] | None = None  # None for all of the model's
+    _found: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "anatomy", dataclasses.replace(self.anatomy, tensors=named_leaves(self.params)))
 
     @classmethod
     def of(cls, model: Model, classes: tuple[int, ...] | None = None) -> "Classifier":
         inputs, count = model.layout.inputs, len(classes or range(model.num_classes))
-        image, anatomy = (
-            jax.ShapeDtypeStruct(inputs.shape, np.uint8),
-            Anatomy({}, model.stem, model.head, inputs.mean, inputs.std),
-        )
+        image = jax.ShapeDtypeStruct(inputs.shape, np.uint8)
+        anatomy = Anatomy({}, model.stem, model.head, inputs.mean, inputs.std, classes, lambda: model.batch_norms)
         return cls(model.predictor(classes), model.params, image, count, anatomy, model, classes)
 
     def with_backward_tokens(self, share: float | None) -> "Classifier":
@@ -44,6 +47,12 @@ class Classifier:
             raise UserError(NO_TOKENS)
         layout = dataclasses.replace(self.model.layout, spec=self.model.layout.spec.with_backward_tokens(share))
         return Classifier.of(dataclasses.replace(self.model, layout=layout), self.classes)
+
+    def once(self, method: Hashable, purpose: Hashable, find: Callable[[], Any]) -> Any:
+        """What `find` gives for this method, kept for as long as the classifier is: a sweep asks many times."""
+        if (method, purpose) not in self._found:
+            self._found[method, purpose] = find()
+        return self._found[method, purpose]
 
     def network(self, objective: Objective) -> Network:
         return Network.of(self.predict, self.params, chosen_tensors(objective, self.params, self.model), self.anatomy)

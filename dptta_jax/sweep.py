@@ -12,7 +12,7 @@ from dptta_jax.config.files import read_config
 from dptta_jax.config.grid import expand
 from dptta_jax.errors import UserError
 from dptta_jax.running import hosts
-from dptta_jax.running.job import run_job
+from dptta_jax.running.job import as_stored, run_job
 from dptta_jax.running.rate_search import RateSearch
 from dptta_jax.storage.manifest import stored_trials
 from dptta_jax.storage.neighbours import runs_beside
@@ -40,7 +40,7 @@ def main(words: list[str]) -> None:
     if given.dry_run:
         return
     process.say(f"Workdir  {workdir.location}")
-    trials = search.tuned_trials(workdir, process.say)
+    trials = as_stored(search.tuned_trials(workdir, process.say), workdir)
     results = run_job(trials, workdir, process.say)
     process.say(summary.sweep_closing(trials, results))
     if others := runs_beside(workdir, results):

@@ -17,19 +17,23 @@ from safetensors.numpy import load_file, save_file
 from dptta_jax import main, sweep
 from dptta_jax.adapt.runner import Runner
 from dptta_jax.adapt.state import Hyper
-from dptta_jax.build import build
+from dptta_jax.build import build_step
 from dptta_jax.classifier import Classifier
+from dptta_jax.config.method import with_options
+from dptta_jax.config.resolve import Setup, resolve
 from dptta_jax.config.schema import Config
 from dptta_jax.devices.mesh import BY_IMAGE, REPLICATED, mesh_for
 from dptta_jax.devices.programs import compile_sharded, put_batch
+from dptta_jax.methods.auto.gradient import coarse_to_fine
 from dptta_jax.methods.eata import Anchor, fisher_anchor
 from dptta_jax.methods.inputs import Anatomy
 from dptta_jax.methods.records import Objective
-from dptta_jax.methods.registry import METHODS
+from dptta_jax.methods.registry import METHODS, reads_facts
 from dptta_jax.models.loading import load_layout
 from dptta_jax.models.weights import parameter_shapes
 from dptta_jax.output import Output
 from dptta_jax.running.plan import plan_trials
+from dptta_jax.storage.checkpoint import _orbax as orbax  # noqa: F401
 from dptta_jax.trees import named_leaves
 
 ROOT = Path(__file__).parent.parent
@@ -165,11 +169,18 @@ def toy_with(predict):
 
 
 def toy_method(name, **settings):
-    method = METHODS[name](10, **settings)
+    method = coarse_to_fine() if reads_facts(name) else METHODS[name](10, **settings)
     if method.objective.prepare is not fisher_anchor:
         return method
     anchor = Anchor(TOY.tensors(TOY.source), TOY.tensors(np.full_like(TOY.source, 1e-4)))
     return dataclasses.replace(method, objective=dataclasses.replace(method.objective, prepare=lambda _: anchor))
+
+
+def resolved(fields, classifier=TOY_CLASSIFIER, own=None):
+    """For the toy model, under whatever name the config gives it."""
+    return resolve(
+        Config().updated({"adapts": TOY_NAMES, "data.source": "folder"} | fields), Setup(classifier, own=own)
+    )
 
 
 @functools.cache
@@ -187,7 +198,8 @@ class Driver:
         self.mesh, self.params = mesh_for([1], batch, jax.devices()[:devices]), classifier.params
         fields = {"mode": mode, "batch_size": batch, "microbatch": microbatch}
         config = Config().updated(fields | {"adapts": None if classifier.model else TOY_NAMES} | more)
-        step, self.adaptation, _ = build(classifier, config, self.mesh, self.params, own=method, public=public)
+        method = with_options(method, config)
+        step, self.adaptation, _ = build_step(classifier, config, method, self.mesh, self.params, public=public)
         self.runner = Runner(step, self.mesh)
         if step.split:
             inputs = (REPLICATED, REPLICATED, REPLICATED, BY_IMAGE)

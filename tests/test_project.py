@@ -25,6 +25,7 @@ LAYERS = [
     {"adapt", "data", "models"},
     {"calibration", "health"},
     {"classifier"},
+    {"engine"},
     {"config"},
     {"build", "storage"},
     {"running", "serving", "reporting"},

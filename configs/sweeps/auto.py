@@ -14,16 +14,14 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from dptta_jax import default_config
-from dptta_jax.methods import auto
 
 CORRUPTIONS = ["gaussian_noise", "defocus_blur", "snow", "fog", "contrast", "jpeg_compression"]
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = default_config()
+    config = default_config("auto")
     config.model, config.image_size, config.setting = "google/vit-base-patch16-224", 112, "episodic"
     config.method.name, config.data.limit = "auto", 1024
-    config.update(auto.FIELDS)
     budgets: dict[str, Any] = {"epsilon": [10, 1]}
     scored = [{"mode": "source"}, budgets]
     parts = [{"equaliser": False}, {"noise": "independent"}, {"batch_size": 64}, {"pull": 0.0}]

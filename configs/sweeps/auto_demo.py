@@ -8,13 +8,12 @@ With auto_demo.py:long it makes four passes, or 20,000 steps, at the σ that is 
 from ml_collections import ConfigDict
 
 from dptta_jax import default_config, noise_multiplier_for
-from dptta_jax.methods import auto
 
 
 def get_config(variant: str = "") -> ConfigDict:
     config = default_config()
     config.epsilon, config.noise = 1, "correlated"
-    recipe = {"method.name": "auto"} | auto.FIELDS
+    recipe = {"method.name": "auto", "batch_size": 16, "noise": "correlated"}
     config.sweep = {
         "": [{"mode": "source"}, {"method.name": "tent"}, recipe],
         "long": [recipe | {"data.rounds": 4, "noise_multiplier": noise_multiplier_for(1)}],

@@ -10,7 +10,6 @@ With --config=configs/sweeps/paper.py:auto, `auto` runs beside them, in both set
 from ml_collections import ConfigDict
 
 from dptta_jax import default_config
-from dptta_jax.methods import auto
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -22,7 +21,7 @@ def get_config(variant: str = "") -> ConfigDict:
     }
     config.sweep = [shared | {"mode": ["plain", "clip"]}, shared | {"mode": ["dp"], "epsilon": [1, 5, 10, 15, 20]}]
     if variant == "auto":
-        config.sweep.append(config.sweep[1] | {"method.name": "auto"} | auto.FIELDS)
+        config.sweep.append(config.sweep[1] | {"method.name": "auto", "batch_size": 16, "noise": "correlated"})
     elif variant:
         raise ValueError(f"it has no variant {variant!r}, only auto")
     return config

@@ -27,7 +27,7 @@ class Prepared(NamedTuple):
 
     public: PyTree = None
     starts: tuple[PyTree, ...] = ()  # the first state of each statistic
-    witnesses: guard.Witnesses | None = None
+    reference: guard.Reference | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Adaptation:
         zeros, teacher = jnp.zeros_like(theta), theta if self.objective.teacher < 1 else None
         released = jax.tree.map(jnp.asarray, self.prepared.starts)
         travelled = jnp.float32(_FIRST_DISTANCE) if self.objective.preconditioner else None
-        watch = guard.first_watch(self.prepared.witnesses) if self.prepared.witnesses else None
+        watch = guard.first_watch(self.prepared.reference) if self.prepared.reference else None
         optimizer = self.objective.optimizer.init(zeros)
         return Learner(theta, optimizer, zeros, jnp.int32(0), released, teacher, travelled, watch)
 
@@ -73,12 +73,12 @@ class Adaptation:
 
     def guarded(self, learner: Learner, params: PyTree, batch_size: int) -> Learner:
         """After `advance`. A rollback keeps the statistics, and the noise goes on."""
-        if (witnesses := self.prepared.witnesses) is None:
+        if (reference := self.prepared.reference) is None:
             return learner
 
         def checked() -> Learner:
             watch, sound = guard.checked(
-                learner.watch, witnesses, self.network, params, learner.theta, learner.steps, batch_size
+                learner.watch, reference, self.network, params, learner.theta, learner.steps, batch_size
             )
             back = self.start()._replace(
                 steps=learner.steps, released=learner.released, last_update=learner.last_update
@@ -130,8 +130,8 @@ class Current:
 
         released = self.learner.released[0] if self.adaptation.objective.statistic else None
         model, public = functools.partial(self.forward, theta), self.adaptation.prepared.public
-        witnesses = self.adaptation.prepared.witnesses
-        blank = self.learner.watch.logits.mean(0) if witnesses and witnesses.images.dtype == np.uint8 else None
+        reference = self.adaptation.prepared.reference
+        blank = self.learner.watch.logits.mean(0) if reference and reference.images.dtype == np.uint8 else None
         return Example(image.astype(jnp.float32), output, model, key, public, released, teacher, blank)
 
     def rescaled(self, gradient: jax.Array, logits: jax.Array) -> jax.Array:

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 from dptta_jax.adapt.network import Network
 from dptta_jax.trees import PyTree
 
-WITNESSES = 8
+GUARD_IMAGES = 8
 LEAST_SIMILARITY = 0.25
-_IMAGES_A_LOOK = 16  # of the stream, for each forward pass of a witness
+_IMAGES_A_LOOK = 16  # of the stream, for each forward pass of one of its own
 _SLOWER = 0.5  # the pace after a check that fails
 _FASTER = 1.02 ** (1 / 256)  # and after each image of one that passes
 
 
-class Witnesses(NamedTuple):
+class Reference(NamedTuple):
     images: PyTree
     logits: PyTree  # the source model's
 
@@ -27,11 +27,11 @@ class Witnesses(NamedTuple):
 class Watch(NamedTuple):
     pace: jax.Array  # a factor on η, of 1 at most
     rollbacks: jax.Array
-    logits: jax.Array  # of each witness, when it was last asked about
+    logits: jax.Array  # of each of its images, when it was last asked about
 
 
-def first_watch(witnesses: Witnesses) -> Watch:
-    return Watch(jnp.float32(1), jnp.int32(0), jnp.asarray(witnesses.logits))
+def first_watch(reference: Reference) -> Watch:
+    return Watch(jnp.float32(1), jnp.int32(0), jnp.asarray(reference.logits))
 
 
 def rollbacks_of(watch: Watch | None) -> int:
@@ -58,13 +58,13 @@ def similarity(source: jax.Array, adapted: jax.Array) -> jax.Array:
 
 
 def checked(
-    watch: Watch, witnesses: Witnesses, network: Network, params: PyTree, theta: jax.Array, steps: jax.Array, size: int
+    watch: Watch, reference: Reference, network: Network, params: PyTree, theta: jax.Array, steps: jax.Array, size: int
 ) -> tuple[Watch, jax.Array]:
-    """The watch after this step's turn of witnesses, and whether θ is sound. `size` is the batch's."""
-    count, between = len(witnesses.images), steps_between_checks(size)
+    """The watch after this step's turn of its images, and whether θ is sound. `size` is the batch's."""
+    count, between = len(reference.images), steps_between_checks(size)
     looks = min(count, math.ceil(size / _IMAGES_A_LOOK))
     turn = (steps // between % count * looks + jnp.arange(looks)) % count
-    logits = watch.logits.at[turn].set(logits_at(network, params, theta, jnp.asarray(witnesses.images)[turn]))
-    sound = similarity(witnesses.logits, logits) >= LEAST_SIMILARITY
+    logits = watch.logits.at[turn].set(logits_at(network, params, theta, jnp.asarray(reference.images)[turn]))
+    sound = similarity(reference.logits, logits) >= LEAST_SIMILARITY
     pace = jnp.minimum(watch.pace * jnp.where(sound, _FASTER ** (size * between), _SLOWER), 1)
-    return Watch(pace, watch.rollbacks + ~sound, jnp.where(sound, logits, witnesses.logits)), sound
+    return Watch(pace, watch.rollbacks + ~sound, jnp.where(sound, logits, reference.logits)), sound

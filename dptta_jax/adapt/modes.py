@@ -1,6 +1,6 @@
 """Joins an adaptation and a mode into a step."""
 
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from dptta_jax.adapt.adaptation import Adaptation
 from dptta_jax.adapt.non_private_step import non_private_step, source_step
@@ -11,6 +11,12 @@ from dptta_jax.methods.records import Selection
 Mode = Literal["dp", "clip", "batch_clip", "plain", "source"]
 MODES = get_args(Mode)
 CLIPPING_MODES = ("dp", "clip", "batch_clip")
+
+
+class Built(NamedTuple):
+    step: Step
+    adaptation: Adaptation
+    batching: Batching
 
 
 def step_for(

@@ -23,7 +23,7 @@ class Network:
     names: tuple[str, ...]  # of the adapted tensors, in θ's order
     source: np.ndarray  # θ before any adaptation
     unravel: Callable[[jax.Array], list[jax.Array]]
-    anatomy: Anatomy  # without its tensors
+    anatomy: Anatomy
 
     @classmethod
     def of(cls, predict: Predict, params: PyTree, names: Sequence[str], anatomy: Anatomy | None = None) -> "Network":
@@ -39,7 +39,11 @@ class Network:
         return dataclasses.replace(self.anatomy, tensors=named_leaves(params) | changed)
 
     def output(self, params: PyTree, changed: dict[str, jax.Array], image: jax.Array) -> Output:
-        """The model only ever sees a batch of one, so it cannot mix images, whatever it is."""
-        answer = self.predict(map_named(changed.get, params), image[None])
-        both = answer if isinstance(answer, Output) else (answer, answer)
-        return Output(*(part[0].astype(jnp.float32) for part in both))
+        return output_of(self.predict, map_named(changed.get, params), image)
+
+
+def output_of(predict: Predict, params: PyTree, image: jax.Array) -> Output:
+    """The model only ever sees a batch of one, so it cannot mix images, whatever it is."""
+    answer = predict(params, image[None])
+    both = answer if isinstance(answer, Output) else (answer, answer)
+    return Output(*(part[0].astype(jnp.float32) for part in both))

@@ -9,7 +9,7 @@ import optax
 
 from dptta_jax.adapt.adaptation import Adaptation, Current, moved_uphill
 from dptta_jax.adapt.gradients import Gradient, filtered_gradient, lazy_filtered_gradient, within_limits
-from dptta_jax.adapt.state import Batching, Hyper, Info, Learner, Step, image_keys
+from dptta_jax.adapt.state import Batching, Hyper, Info, Learner, Step, slot_keys
 from dptta_jax.devices.mesh import DATA_AXIS
 from dptta_jax.devices.microbatch import map_in_slices
 from dptta_jax.devices.programs import Batch
@@ -29,8 +29,7 @@ def source_step(adaptation: Adaptation, batching: Batching) -> Step:
     def step(state: NonPrivateState, params: PyTree, hyper: Hyper, batch: Batch) -> tuple[NonPrivateState, Info]:
         forward = functools.partial(adaptation.network.output, params, {})
         logits = map_in_slices(forward, (batch.images,), batching.microbatch).logits
-        none, unknown = jnp.zeros_like(batch.real), jnp.full(len(batch.real), jnp.nan, jnp.float32)
-        return state, Info(logits, none, none, unknown, unknown)
+        return state, jax.tree.map(jnp.asarray, Info.without_gradients(logits))
 
     return Step(lambda key: NonPrivateState(adaptation.start(), ()), step, lambda state: state)
 
@@ -45,7 +44,7 @@ def non_private_step(adaptation: Adaptation, selection: Selection, batching: Bat
 
     def step(state: NonPrivateState, params: PyTree, hyper: Hyper, batch: Batch) -> tuple[NonPrivateState, Info]:
         learner, memory = state
-        current, keys = Current(adaptation, params, learner), image_keys(hyper, learner, batch)
+        current, keys = Current(adaptation, params, learner), slot_keys(hyper.seed, learner.steps, 0, len(batch.real))
 
         def gradients(theta: jax.Array, eligible: jax.Array) -> Gradient:
             one = functools.partial(gradient, current, selection, memory, theta)

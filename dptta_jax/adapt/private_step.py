@@ -10,7 +10,7 @@ import optax
 from dptta_jax.adapt.adaptation import Adaptation, Current, moved_uphill
 from dptta_jax.adapt.gradients import image_gradient
 from dptta_jax.adapt.release import Release
-from dptta_jax.adapt.state import Batching, Hyper, Info, Learner, SplitStep, Step, image_keys
+from dptta_jax.adapt.state import Batching, Hyper, Info, Learner, SplitStep, Step, slot_keys
 from dptta_jax.devices.mesh import DATA_AXIS
 from dptta_jax.devices.microbatch import scan_microbatches
 from dptta_jax.devices.programs import Batch
@@ -46,15 +46,17 @@ def private_step(adaptation: Adaptation, batching: Batching, noise: str, steps: 
         at = moved_uphill(learner.theta, learner.last_update, rho) if rho else learner.theta
 
         def add_microbatch(total: jax.Array, inputs: tuple[Batch, jax.Array]) -> tuple[jax.Array, Info]:
-            (images, real), image_key = inputs
+            (images, weight), image_key = inputs
+            real = weight > 0
             grads, seen = jax.vmap(functools.partial(image_gradient, current, at))(images, image_key)
             output = jax.vmap(functools.partial(current.forward, learner.theta))(images) if rho else seen.output
             measured = jax.vmap(current.measure)(images, image_key, output)
             loss, norm = (jnp.where(real, number, jnp.nan) for number in (seen.loss, jnp.linalg.norm(grads, axis=1)))
             info = Info(output.logits, real, norm > hyper.clip_norm, loss, norm)
-            return total + layout.summed(grads, measured, real, hyper), info
+            return total + layout.summed(grads, measured, weight, hyper), info
 
-        inputs, nothing = (batch, image_keys(hyper, learner, batch, first)), jnp.zeros(layout.size, jnp.float32)
+        inputs = (batch, slot_keys(hyper.seed, learner.steps, first, len(batch.real)))
+        nothing = jnp.zeros(layout.size, jnp.float32)
         local, info = scan_microbatches(add_microbatch, nothing, inputs, batching.microbatch)
         return jax.lax.psum(local, DATA_AXIS), info
 

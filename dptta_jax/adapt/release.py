@@ -4,6 +4,7 @@ One image adds C · [√(1 − Σs) clip(g)/C, √s₁ clip(t₁)/C₁, ...], wh
 all of it, and the guarantee is that of the gradient alone.
 """
 
+import functools
 import math
 
 import jax
@@ -13,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from dptta_jax.adapt.adaptation import Adaptation
 from dptta_jax.adapt.state import Hyper
 from dptta_jax.methods.records import Objective
-from dptta_jax.privacy.clipping import clipped_sum
+from dptta_jax.privacy.clipping import weighted_clipped_sum
 from dptta_jax.trees import PyTree
 
 
@@ -36,13 +37,14 @@ class Release:
         """On the norm of what one image adds."""
         return hyper.clip_norm if self._learns else jnp.float32(1)
 
-    def summed(self, grads: jax.Array, measured: list[PyTree], real: jax.Array, hyper: Hyper) -> jax.Array:
+    def summed(self, grads: jax.Array, measured: list[PyTree], weights: jax.Array, hyper: Hyper) -> jax.Array:
         """Over some images. One with anything that is not finite adds zero to every part."""
         if self._statistics:
-            real &= jax.vmap(lambda *one: jnp.isfinite(ravel_pytree(one)[0]).all())(grads, measured)
-        parts = [self._gradient_weight * clipped_sum(grads, hyper.clip_norm, real).total] if self._learns else []
+            weights *= jax.vmap(lambda *one: jnp.isfinite(ravel_pytree(one)[0]).all())(grads, measured)
+        summed = functools.partial(weighted_clipped_sum, weights=weights)
+        parts = [self._gradient_weight * summed(grads, hyper.clip_norm).total] if self._learns else []
         for statistic, values, weight in zip(self._statistics, measured, self._weights, strict=True):
-            unit = ravel_pytree(clipped_sum(values, statistic.clip_norm, real).total)[0] / statistic.clip_norm
+            unit = ravel_pytree(summed(values, statistic.clip_norm).total)[0] / statistic.clip_norm
             parts.append(weight * self.bound(hyper) * unit)
         return jnp.concatenate(parts)
 

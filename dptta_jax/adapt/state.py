@@ -51,6 +51,11 @@ class Info(NamedTuple):
     loss: jax.Array  # NaN for an image with no gradient
     gradient_norm: jax.Array  # likewise
 
+    @classmethod
+    def without_gradients(cls, logits: jax.Array) -> "Info":
+        none, unknown = np.zeros(len(logits), bool), np.full(len(logits), np.nan, np.float32)
+        return cls(logits, none, none, unknown, unknown)  # type: ignore[arg-type]
+
 
 class SplitStep(NamedTuple):
     """A step in two parts, for images that arrive a few at a time. The sum between them is as sensitive as they are.
@@ -83,8 +88,7 @@ class Batching:
     microbatch: int  # how many images a device works on at once
 
 
-def image_keys(hyper: Hyper, learner: Learner, batch: Batch, first_slot: PyTree = 0) -> jax.Array:
+def slot_keys(seed: PyTree, step: PyTree, first_slot: PyTree, count: int) -> jax.Array:
     """A key for each of this device's images, which depends on its place in the batch and not on the devices."""
-    slots = first_slot + len(batch.real) * jax.lax.axis_index(DATA_AXIS) + jnp.arange(len(batch.real))
-    key = jax.random.fold_in(jax.random.key(hyper.seed), learner.steps)
-    return jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, slots)
+    slots = first_slot + count * jax.lax.axis_index(DATA_AXIS) + jnp.arange(count)
+    return jax.vmap(jax.random.fold_in, in_axes=(None, 0))(jax.random.fold_in(jax.random.key(seed), step), slots)

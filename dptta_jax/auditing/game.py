@@ -9,10 +9,10 @@ import numpy as np
 from dptta_jax.adapt.adaptation import Prepared
 from dptta_jax.adapt.runner import Runner
 from dptta_jax.adapt.state import Hyper
-from dptta_jax.build import build
+from dptta_jax.build import build_step
 from dptta_jax.calibration.public import Batches
 from dptta_jax.classifier import Classifier
-from dptta_jax.config.recipe import Recipe
+from dptta_jax.config.recipe import ResolvedRecipe
 from dptta_jax.devices.mesh import REPLICATED, mesh_for, place
 from dptta_jax.devices.programs import put_batch
 from dptta_jax.methods.records import Method
@@ -41,19 +41,17 @@ class Game:
     public: Batches | Prepared | None = None
 
 
-def player(game: Game, recipe: Recipe, runs: int) -> Callable[[np.ndarray, Hyper], np.ndarray]:
+def player(game: Game, recipe: ResolvedRecipe, runs: int) -> Callable[[np.ndarray, Hyper], np.ndarray]:
     """`play(canary, hyper)` runs the product's own compiled step, each run under a key of the product's drawing.
 
     It gives what the attacker sees: [runs, steps × directions].
     """
     trials = min(runs, _RUNS_AT_ONCE)
     mesh, config = mesh_for([trials], BATCH_SIZE), recipe.config
-    # The method has its parts already.
-    parts = {"adapts": game.method.objective.tensors, "equaliser": None}
-    parts |= {} if game.classifier.model else {"backward_tokens": None}
-    config = config.updated({"batch_size": BATCH_SIZE, "microbatch": BATCH_SIZE} | parts)
+    config = config.updated({"batch_size": BATCH_SIZE, "microbatch": BATCH_SIZE})
+    config = config if game.classifier.model else config.updated({"backward_tokens": None})
     params = place(game.classifier.params, mesh, REPLICATED)
-    step = build(game.classifier, config, mesh, params, own=game.method, public=game.public, steps=game.epoch).step
+    step = build_step(game.classifier, config, game.method, mesh, params, public=game.public, steps=game.epoch).step
     runner = Runner(step, mesh, trials, lambda info, _: info.kept, together=1 if game.classifier.model else trials)
 
     def play_some(stream: np.ndarray, hypers: Hyper) -> np.ndarray:

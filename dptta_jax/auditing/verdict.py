@@ -2,12 +2,12 @@
 
 from dptta_jax.auditing.attack import SIGNIFICANCE, Finding
 from dptta_jax.auditing.tails import EPSILON, TailFinding
-from dptta_jax.config.recipe import Recipe
+from dptta_jax.config.recipe import ResolvedRecipe
 from dptta_jax.privacy.accounting import epsilon_for
 from dptta_jax.screen import aligned
 
 
-def claimed_epsilon(recipe: Recipe) -> float | None:
+def claimed_epsilon(recipe: ResolvedRecipe) -> float | None:
     """For one appearance, since that is what the games play."""
     return epsilon_for(recipe.privacy["noise_multiplier"], recipe.privacy["delta"]) if recipe.privacy else None
 

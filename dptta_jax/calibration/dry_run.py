@@ -30,7 +30,7 @@ def on_stand_in(network: Network, objective: Objective, params: PyTree, image: j
     shapes = jax.eval_shape(lambda params, image: network.output(params, {}, image), params, image)
     stand_in = dataclasses.replace(network, predict=functools.partial(_stand_in, network.names, shapes))
     public = public_view(stand_in, params, image, None, _IMAGES, mesh_for([1], 1, jax.local_devices()[:1]))
-    return joined(stand_in, objective, prepare(objective, public, stand_in, params), params, image)
+    return joined(stand_in, objective, prepare(objective, public, stand_in, params, image), params, image)
 
 
 def check_objective(network: Network, objective: Objective, params: PyTree, image: jax.ShapeDtypeStruct) -> None:

@@ -36,9 +36,9 @@ def gradient_norms(
     images = public_view(network, params, image, public, 1, mesh).first(FEW)
     # Only what the loss can read is prepared.
     unread: dict[str, Any] = {} if objective.example_loss else {"prepare": None, "statistic": None, "guard": False}
-    objective = dataclasses.replace(objective, parts=(), **unread)
+    objective = dataclasses.replace(objective, **unread)
     view = public_view(network, params, image, in_batches(images, FEW) if public else None, 1, mesh)
-    adaptation = joined(network, objective, prepare(objective, view, network, params), params, image)
+    adaptation = joined(network, objective, prepare(objective, view, network, params, image), params, image)
 
     def norms(params: PyTree, image: jax.Array) -> jax.Array:
         current = Current(adaptation, params, adaptation.start())

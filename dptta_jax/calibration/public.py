@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from dptta_jax.adapt.adaptation import Adaptation, Current, Prepared
 from dptta_jax.adapt.dynamics import dynamics_of
-from dptta_jax.adapt.guard import WITNESSES, Witnesses, logits_at
+from dptta_jax.adapt.guard import GUARD_IMAGES, Reference, logits_at
 from dptta_jax.adapt.network import Network
 from dptta_jax.calibration.synthetic import dead_leaves
 from dptta_jax.devices.mesh import BY_IMAGE, DATA_AXIS, REPLICATED
@@ -51,18 +51,18 @@ def in_batches(images: np.ndarray, size: int) -> Batches:
     return batches
 
 
+def first_images(batches: Batches, count: int) -> np.ndarray:
+    if not (found := list(itertools.islice((one for images, real in batches() for one in images[real]), count))):
+        raise UserError(_UNUSABLE)
+    return np.stack(found)
+
+
 def public_view(
     network: Network, params: PyTree, image: jax.ShapeDtypeStruct, batches: Batches | None, microbatch: int, mesh: Mesh
 ) -> Public:
     """`params` are on `mesh`. Without `batches`, the images are made up."""
 
     read = batches or (lambda: in_batches(synthetic_images(image), FEW)())
-
-    def first(count: int) -> np.ndarray:
-        usable = (one for images, real in read() for one in images[real])
-        if not (found := list(itertools.islice(usable, count))):
-            raise UserError(_UNUSABLE)
-        return np.stack(found)
 
     def batch_means(function: OfOneImage) -> Iterator[tuple[PyTree, int]]:
         summed, found = _compile_sum(network, function, microbatch, mesh), False
@@ -74,13 +74,20 @@ def public_view(
         if not found:
             raise UserError(_UNUSABLE)
 
-    return Public(batch_means, network.tensors(network.source), network.anatomy_of(params, {}), batches is None, first)
+    return Public(
+        batch_means,
+        network.tensors(network.source),
+        network.anatomy_of(params, {}),
+        functools.partial(first_images, read),
+    )
 
 
-def prepare(objective: Objective, public: Public, network: Network, params: PyTree) -> Prepared:
+def prepare(
+    objective: Objective, public: Public, network: Network, params: PyTree, image: jax.ShapeDtypeStruct
+) -> Prepared:
     starts = tuple(statistic.init(public) if statistic.init else None for statistic in objective.statistics)
-    witnesses = _witnesses(public, network, params) if objective.guard else None
-    return jax.device_get(Prepared(objective.prepare(public) if objective.prepare else None, starts, witnesses))
+    reference = _guards_reference(public, network, params, image) if objective.guard else None
+    return jax.device_get(Prepared(objective.prepare(public) if objective.prepare else None, starts, reference))
 
 
 def joined(
@@ -102,12 +109,10 @@ def joined(
     return Adaptation(network, objective, dynamics, prepared._replace(starts=starts), tuple(zeros))
 
 
-def _witnesses(public: Public, network: Network, params: PyTree) -> Witnesses:
-    """They are public images only where the range of the pixels is not known, so that none can be made up."""
-    images = public.first(WITNESSES)
-    if images.dtype == np.uint8:
-        images = synthetic_images(jax.ShapeDtypeStruct(images.shape[1:], np.uint8))[:WITNESSES]
-    return Witnesses(images, jax.jit(functools.partial(logits_at, network))(params, network.source, images))
+def _guards_reference(public: Public, network: Network, params: PyTree, image: jax.ShapeDtypeStruct) -> Reference:
+    """Its images are public ones only where the range of the pixels is not known, so that none can be synthesised."""
+    images = synthetic_images(image)[:GUARD_IMAGES] if image.dtype == np.uint8 else public.first(GUARD_IMAGES)
+    return Reference(images, jax.jit(functools.partial(logits_at, network))(params, network.source, images))
 
 
 def _compile_sum(network: Network, function: OfOneImage, microbatch: int, mesh: Mesh) -> Callable[..., PyTree]:
@@ -120,7 +125,7 @@ def _compile_sum(network: Network, function: OfOneImage, microbatch: int, mesh: 
             usable = real & jnp.isfinite(ravel_pytree(value)[0]).all()
             return jax.tree.map(lambda leaf: jnp.where(usable, leaf, 0), value), jnp.float32(usable)
 
-        values = map_in_slices(one, batch, microbatch)
+        values = map_in_slices(one, (batch.images, batch.real), microbatch)
         return psum_once(jax.tree.map(lambda leaf: leaf.sum(0), values), DATA_AXIS)
 
     return compile_sharded(summed, mesh, (REPLICATED, BY_IMAGE), REPLICATED)

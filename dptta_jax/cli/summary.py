@@ -20,6 +20,9 @@ def run_opening(trial: Trial) -> str:
         f"Method   {method}; mode {config.mode}, {config.setting}, batch size {config.batch_size}",
         f"Steps    {trial.recipe.describe_steps()}",
     ]
+    if not trial.recipe.is_one_pass:
+        phases = [f"{phase['name']} ({_count(phase['rounds'], 'round')})" for phase in trial.recipe.outline()]
+        lines.append(f"Phases   {', '.join(phases) or 'none'}")
     if config.mode == "dp":
         budget = f"ε = {config.epsilon:.4g}, δ = {config.delta:g}" if trial.recipe.privacy else "no guarantee"
         budget = f"this stage alone has {budget}" if trial.earlier else budget
@@ -39,7 +42,7 @@ def sweep_opening(trials: Sequence[Trial], search: Sequence[Trial], list_trials:
         f"Work     {sum(wave[0].stream.images for wave in waves):,} images to decode, {images:,} to predict",
         *_setup(trials),
     ]
-    if inexact := sum(trial.recipe.is_borrowed for trial in trials):
+    if inexact := sum(trial.recipe.choice.is_borrowed for trial in trials):
         lines.append(f"Note     No preset fits {inexact} of the trials exactly; --dry_run lists why.")
     return "\n".join(lines)
 
@@ -66,6 +69,18 @@ def _setup(trials: Sequence[Trial]) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
+def _phases(results: Results) -> list[str]:
+    if not (phases := results["phases"]):
+        return []
+    # Online, rounds read different images, so each has the whole budget.
+    is_final = results["predictions"] == "final"
+    third = [f"{phase['share']:.0%}" if is_final else str(phase["times_kept"]) for phase in phases]
+    rows = [[phase["name"], phase["outcome"], cell] for phase, cell in zip(phases, third, strict=True)]
+    header = ["phase", "outcome", "share of the budget"] if is_final else ["phase", "last outcome", "times kept"]
+    notes = dict.fromkeys(phase["note"] for phase in phases if phase.get("note"))
+    return ["", aligned([header, *rows]), *(f"Note     {note}" for note in notes)]
+
+
 def run_closing(results: Results) -> str:
     rows = [[d["name"], f"{d['images']:,}", _percent(d["top1"]), _percent(d["top5"])] for d in results["domains"]]
     lines = [
@@ -79,7 +94,16 @@ def run_closing(results: Results) -> str:
     history = results.get("history", {"stages": []})
     earlier = [describe_history(history)] if len(history["stages"]) > (results["config"]["mode"] != "source") else []
     return "\n".join(
-        [*lines, *_health(results), *_unreadable(results), "", _guarantee(results), *_caveats([results]), *earlier]
+        [
+            *lines,
+            *_phases(results),
+            *_health(results),
+            *_unreadable(results),
+            "",
+            _guarantee(results),
+            *_caveats([results]),
+            *earlier,
+        ]
     )
 
 

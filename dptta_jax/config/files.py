@@ -10,17 +10,23 @@ import ml_collections
 from dptta_jax.config.options import flattened
 from dptta_jax.config.schema import Config
 from dptta_jax.errors import UserError, first_line, suggestion
+from dptta_jax.methods.registry import declared
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the configs inside the package; a checkout has them beside it.
 BUILT_IN = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
-def default_config() -> ml_collections.ConfigDict:
-    """The config that a config file starts from. `python -m dptta_jax.main --help` explains its fields."""
+def default_config(method: str | None = None) -> ml_collections.ConfigDict:
+    """The config that a config file starts from, with this method and its own defaults if one is named.
+
+    `python -m dptta_jax.main --help` explains its fields.
+    """
     # `Config` does the checking; and a `sweep` must stay a dict, since a ConfigDict refuses its dotted keys.
     lenient = functools.partial(ml_collections.ConfigDict, type_safe=False, convert_dict=False)
-    return lenient({name: lenient(v) if isinstance(v, dict) else v for name, v in Config().nested().items()})
+    values = Config().updated({"method.name": method} | declared(method)[1] if method else {}).model_dump()
+    values["method"]["fisher_data"] = None
+    return lenient({name: lenient(v) if isinstance(v, dict) else v for name, v in values.items()})
 
 
 def read_config(name: str) -> tuple[Config, list[dict[str, Any]] | None]:

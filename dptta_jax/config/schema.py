@@ -29,8 +29,9 @@ from dptta_jax.privacy.strategies import NOISE_KINDS
 
 PER_TRIAL, OPERATIONAL, DP_ONLY, ORDER = Role.PER_TRIAL, Role.OPERATIONAL, Role.DP_ONLY, Role.ORDER
 Setting = Literal["continual", "episodic"]
+Predictions = Literal["online", "final"]
 LIMITS = ("max_gradient_norm", "max_loss")
-OLDER_NAMES = {"method.fisher_data": "public_data"}
+ALIASES = {"method.fisher_data": "public_data"}
 
 _DELTA = Rule(f"a number from {SMALLEST_DELTA} to below 1", {"ge": SMALLEST_DELTA, "lt": 1})
 _CLIP_NORM = Rule(
@@ -44,14 +45,14 @@ _RATES = Rule("a list of numbers above 0, such as 0.01,0.1", is_text=True)
 
 # fmt: off
 class DataConfig(Record, frozen=True):
-    source: str = option("demo", TEXT, "demo, demo:tuning, a folder (ImageNet-C, CIFAR-C, your own) or tfds:NAME.")
+    source: str = option("demo", TEXT, "demo, demo:tuning, a falias (ImageNet-C, CIFAR-C, your own) or tfds:NAME.")
     corruptions: str = option("all", TEXT, "all, tuning (the held-out data), or a list such as fog,clean,snow.")
     severity: int = option(5, whole(1, 5), "Of the corruptions.")
-    domains: str | None = option(None, TEXT, "Takes your folder's subfolders as domains: all, or a list such as a,b.")
-    labels: str = option("auto", TEXT, "folders, none, or a table of files and labels. auto: folders, if classes.")
+    domains: str | None = option(None, TEXT, "Takes your falias's subfaliass as domains: all, or a list such as a,b.")
+    labels: str = option("auto", TEXT, "faliass, none, or a table of files and labels. auto: faliass, if classes.")
     classes: str | None = option(
         None, TEXT, "The classes in play: all, imagenet_r, imagenet_a, or a list. Unset: the data set's.")
-    clean: str | None = option(None, TEXT, "The source of the domain `clean`, such as ImageNet's validation folder.")
+    clean: str | None = option(None, TEXT, "The source of the domain `clean`, such as ImageNet's validation falias.")
     generate: bool = option(False, FLAG, "Generates ImageNet-C's corruptions on a source of clean images.")
     tfds_dir: str | None = option(None, TEXT, "Where TFDS data is prepared. Unset: TFDS_DATA_DIR or its own default.")
     limit: int | None = option(None, whole(1), "The most images of each domain.", ORDER)
@@ -64,7 +65,7 @@ class DataConfig(Record, frozen=True):
     label_column: str | None = option(None, TEXT, "The labels file's column of labels: a heading, or a place from 1.")
     allow_absent: bool = option(False, FLAG, "Counts the labels file's rows for absent files, in place of stopping.")
     class_names: str | None = option(
-        None, TEXT, "A file or list of names in the model's order, or sorted for the folders'. Unset: the model's.")
+        None, TEXT, "A file or list of names in the model's order, or sorted for the faliass'. Unset: the model's.")
     white_level: int | None = option(
         None, whole(1, 2**31 - 1), "The value of white in deep images that do not declare it: 4095 for 12 bits.")
 
@@ -110,7 +111,7 @@ class Config(Record, frozen=True):
     adapts: str | None = option(
         None, TEXT, "What adapts: norms, scales, biases, head, or names such as *.bias. Unset: the method's.")
     equaliser: bool | None = option(
-        None, FLAG, "Filters the input toward the spectrum of public_data, or of photos. Unset: in auto, for a ViT.")
+        None, FLAG, "Filters the input toward the spectrum of public_data, or of photos. Unset: the method's.")
     backward_tokens: float | None = option(
         None, _PART, "The share of a ViT's tokens in the backward pass: less is faster and rougher. Unset: exact.")
     max_gradient_norm: float | None = option(
@@ -120,7 +121,7 @@ class Config(Record, frozen=True):
     tuning_rates: str | None = option(
         None, _RATES, "A sweep first tries each as η on the tuning data, and then uses the best.", PER_TRIAL)
     tuning_data: str | None = option(
-        None, TEXT, "A labelled public folder for tuning_rates. Unset: the source's tuning corruptions.", PER_TRIAL)
+        None, TEXT, "A labelled public falias for tuning_rates. Unset: the source's tuning corruptions.", PER_TRIAL)
     presets: str | None = option(
         None, TEXT, "A CSV of presets, as a tuning sweep writes. Unset: the built-in ones.", PER_TRIAL, OPERATIONAL)
     public_data: str | None = option(
@@ -130,7 +131,7 @@ class Config(Record, frozen=True):
     dtype: str = option(
         "float32", one_of(("float32", "bfloat16")), "Of the matmuls. Norms, clipping and noise are float32.")
     model: str | None = option(
-        None, TEXT, "A hub id, a folder, or demo. Unset: demo for demo data, else the paper's ViT-B/16.")
+        None, TEXT, "A hub id, a falias, or demo. Unset: demo for demo data, else the paper's ViT-B/16.")
     image_size: int | None = option(None, whole(1), "Run the model at another input size. Unset: its own.")
     export_model: bool | None = option(
         None, FLAG, "Whether to write model/. Unset: yes for a run, no for a sweep.", PER_TRIAL, OPERATIONAL)
@@ -141,6 +142,9 @@ class Config(Record, frozen=True):
         None, whole(1), "The most trials that run together. Unset: as many as fit in memory.", PER_TRIAL, OPERATIONAL)
     checkpoint_seconds: float = option(
         60.0, NOT_NEGATIVE, "The time between resume checkpoints.", PER_TRIAL, OPERATIONAL)
+    predictions: Predictions | None = option(
+        None, one_of(Predictions), "Before each image is learnt from, or by the finished model. Unset: the method's.",
+        PER_TRIAL)
     data: DataConfig = DataConfig()
     method: MethodConfig = MethodConfig()
     # fmt: on
@@ -160,19 +164,14 @@ class Config(Record, frozen=True):
     def updated(self, changes: Mapping[str, Any]) -> Self:
         return super().updated(renamed(changes))
 
-    def nested(self) -> dict[str, Any]:
-        """As `results.json` and a config file have it: under every name that a field has had."""
-        values = self.model_dump()
-        values["method"]["fisher_data"] = self.public_data
-        return values
 
 
 def renamed(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Under today's names. Where a field is there under two, the one that is set counts."""
-    today = {name: value for name, value in values.items() if name not in OLDER_NAMES}
-    for older, name in OLDER_NAMES.items():
-        if older in values and today.get(name) is None:
-            today[name] = values[older]
+    """Without aliases. Where a field is there under two, the one that is set counts."""
+    today = {name: value for name, value in values.items() if name not in ALIASES}
+    for alias, name in ALIASES.items():
+        if alias in values and today.get(name) is None:
+            today[name] = values[alias]
     return today
 
 

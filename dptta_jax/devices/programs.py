@@ -15,14 +15,18 @@ from dptta_jax.trees import PyTree
 
 class Batch(NamedTuple):
     images: PyTree
-    real: PyTree  # False for padding and unreadable images
+    weight: PyTree  # 0 for padding and unreadable images; in a private sum, 1/k for each of k copies of a picture
+
+    @property
+    def real(self) -> PyTree:
+        return self.weight > 0
 
 
-def compile_predict(logits_of: Callable[..., jax.Array], microbatch: int, mesh: Mesh) -> Callable[..., jax.Array]:
-    """`predict(given, images)` from `logits_of(given, image)`, with no step."""
+def compile_predict(answer: Callable[..., PyTree], microbatch: int, mesh: Mesh) -> Callable[..., PyTree]:
+    """`predict(given, images)` from `answer(given, image)`, with no step."""
 
-    def predict(given: PyTree, images: jax.Array) -> jax.Array:
-        return map_in_slices(functools.partial(logits_of, given), (images,), microbatch)
+    def predict(given: PyTree, images: jax.Array) -> PyTree:
+        return map_in_slices(functools.partial(answer, given), (images,), microbatch)
 
     return compile_sharded(predict, mesh, (REPLICATED, BY_IMAGE), BY_IMAGE)
 
@@ -37,11 +41,11 @@ def compile_sharded(
     return jax.jit(sharded, out_shardings=shardings, compiler_options=flags, **options)
 
 
-def put_batch(images: np.ndarray, real: np.ndarray, mesh: Mesh) -> Batch:
-    """Starts a batch on its way to the devices, padded to a multiple of their count."""
-    if padding := round_up(len(real), mesh, DATA_AXIS) - len(real):
-        images, real = (np.concatenate([x, np.zeros((padding, *x.shape[1:]), x.dtype)]) for x in (images, real))
-    return place(Batch(images, real), mesh, BY_IMAGE)
+def put_batch(images: np.ndarray, weight: np.ndarray, mesh: Mesh) -> Batch:
+    """Starts a batch on its way to the devices, padded to a multiple of their count. Flags serve as weights."""
+    if padding := round_up(len(weight), mesh, DATA_AXIS) - len(weight):
+        images, weight = (np.concatenate([x, np.zeros((padding, *x.shape[1:]), x.dtype)]) for x in (images, weight))
+    return place(Batch(images, weight.astype(np.float32)), mesh, BY_IMAGE)
 
 
 @functools.cache

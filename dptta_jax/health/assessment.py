@@ -6,12 +6,7 @@ It reads raw predictions, so it is not private: it is shown to the data's owner,
 from typing import Any, NamedTuple
 
 import numpy as np
-
-from dptta_jax.adapt.dynamics import dynamics_of
-from dptta_jax.adapt.release import gradient_weight
-from dptta_jax.adapt.state import Hyper
-from dptta_jax.methods.entropies import LEAST_MARGIN_SCALE
-from dptta_jax.methods.records import Objective
+import scipy.special
 
 ONE_IN = 16  # the share of images that the source model predicts too
 FEWEST, MOST = 32, 256  # images in a sample
@@ -23,6 +18,14 @@ class Sample(NamedTuple):
     predicted: np.ndarray
     by_source: np.ndarray
     source_confidence: np.ndarray
+
+
+NO_SAMPLE = Sample(*np.zeros((3, 0), int))
+
+
+def sample_of(predicted: np.ndarray, source_logits: np.ndarray) -> Sample:
+    chances = scipy.special.softmax(source_logits, axis=1)
+    return Sample(predicted, chances.argmax(1), chances.max(1))
 
 
 def assess(sample: Sample, piled_up_noise: float | None, finite: bool = True, rollbacks: int = 0) -> dict[str, Any]:
@@ -61,17 +64,6 @@ def assess(sample: Sample, piled_up_noise: float | None, finite: bool = True, ro
     noise = None if piled_up_noise is None else float(f"{piled_up_noise:.3g}")
     verdict = {"status": "warning" if reasons else "ok", "reasons": reasons, "images": len(sample.predicted)}
     return verdict | rounded | {"piled_up_noise": noise, "rollbacks": rollbacks, "private": False}
-
-
-def piled_up_noise(
-    objective: Objective, hyper: Hyper, batch_size: int, noise: str, steps: int, horizon: int | None
-) -> float:
-    """ν: the RMS noise in each adapted value, were the optimizer linear. It reads no image."""
-    if not (hyper.noise_multiplier and objective.learns and steps):
-        return 0.0
-    unit = hyper.learning_rate * hyper.clip_norm * hyper.noise_multiplier / batch_size / gradient_weight(objective)
-    unit /= LEAST_MARGIN_SCALE if objective.preconditioner else 1  # a bound: its η is in nats
-    return unit * dynamics_of(objective).piled_up_noise(noise, steps, horizon)
 
 
 def _effective(classes: np.ndarray) -> float:

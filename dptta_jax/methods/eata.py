@@ -1,6 +1,5 @@
 """EATA (Niu et al., 2022): learn from confident images unlike those seen before, and stay near the source model."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -56,17 +55,3 @@ def fisher_anchor(public: Public) -> Anchor:
 
     batches = [mean for mean, _ in public.batch_means(gradient)]
     return Anchor(public.adapted, jax.tree.map(lambda *means: np.square(means).mean(0), *batches))
-
-
-def with_fisher_anchor(factory: Callable[..., Method]) -> Method:
-    """The method of a user's own function that takes an `anchor`, for a penalty like EATA's."""
-    method = factory(anchor=Anchor({}, {}))
-    if method.objective.penalty is None:
-        return method
-
-    def penalty(adapted: dict[str, jax.Array], anchor: Anchor) -> jax.Array:
-        anchored = factory(anchor=anchor).objective.penalty
-        return anchored(adapted) if anchored else jnp.float32(0)
-
-    objective = dataclasses.replace(method.objective, penalty=penalty, prepare=fisher_anchor)
-    return dataclasses.replace(method, objective=objective)

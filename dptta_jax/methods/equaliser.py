@@ -38,6 +38,7 @@ class Spectrum(NamedTuple):
     steps: jax.Array
 
 
+@functools.cache
 def equaliser(correlated: bool) -> Statistic:
     """`correlated` says which noise its releases have, and so how soon their mean can be trusted."""
     return Statistic(_measure, _CLIP, SHARE, _init, functools.partial(_update, correlated), _fold)

@@ -12,15 +12,17 @@ from typing import Any
 from dptta_jax.errors import UserError, first_line, suggestion
 from dptta_jax.methods.auto import auto
 from dptta_jax.methods.deyo import deyo, deyo_come
-from dptta_jax.methods.eata import eata, with_fisher_anchor
+from dptta_jax.methods.eata import eata
+from dptta_jax.methods.inputs import Facts
 from dptta_jax.methods.neo import neo
+from dptta_jax.methods.phases import Recipe
 from dptta_jax.methods.records import Method
 from dptta_jax.methods.roid import roid
 from dptta_jax.methods.sar import sar
 from dptta_jax.methods.spa import spa
 from dptta_jax.methods.tent import tent
 
-Factory = Callable[..., Method]  # factory(num_classes, **settings)
+Factory = Callable[..., Method | Recipe]  # factory(num_classes, **settings), and `facts=` if it takes that
 
 METHODS: dict[str, Factory] = {
     method.__name__: method for method in (tent, eata, sar, deyo, deyo_come, spa, roid, neo, auto)
@@ -49,27 +51,50 @@ def own_settings(name: str) -> dict[str, Any]:
     return {
         key: parameter.default if isinstance(parameter.default, int | float | str) else None
         for key, parameter in list(inspect.signature(find_method(name)).parameters.items())[1:]
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) and key != "anchor"
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) and key != "facts"
     }
 
 
-@functools.lru_cache(maxsize=256)
-def make_method(name: str, num_classes: int, **settings: Any) -> Method:
-    factory = functools.partial(find_method(name), num_classes, **settings)
+def canonical(name: str) -> str:
+    """A built-in method is the same one under any name that leads to its function."""
+    return next((known for known, factory in METHODS.items() if factory is find_method(name)), name)
+
+
+def declared(name: str) -> tuple[int, dict[str, Any]]:
+    """Its version, and its own defaults for an `Adapter`'s options."""
+    return getattr(find_method(name), "version", 1), getattr(find_method(name), "defaults", {})
+
+
+def reads_facts(name: str) -> bool:
+    return "facts" in inspect.signature(find_method(name)).parameters
+
+
+def make_method(name: str, num_classes: int, facts: Facts | None = None, **settings: Any) -> Method | Recipe:
+    if reads_facts(name):
+        return _called(name, num_classes, facts=facts, **settings)
+    return _called_once(name, num_classes, **settings)  # so that trials have equal methods, and share a compiled step
+
+
+def _called(name: str, num_classes: int, **arguments: Any) -> Method | Recipe:
     try:
-        method = with_fisher_anchor(factory) if "anchor" in inspect.signature(factory.func).parameters else factory()
+        made = find_method(name)(num_classes, **arguments)
     except UserError:
         raise
     except Exception as error:  # it may be the user's own code
         raise UserError(f"Cannot call {name}(num_classes, **settings): {first_line(error)}.") from error
-    if not isinstance(method, Method):
-        raise UserError(f"{name} returns a {type(method).__name__}. It must return Method(Objective(loss)).")
-    return method
+    if not isinstance(made, Method | Recipe):
+        raise UserError(f"{name} returns a {type(made).__name__}. It must return Method(Objective(loss)) or a Recipe.")
+    return made
 
 
-def name_of(method: Method) -> str:
-    """What is recorded for a `Method` that was given as an object. It is never a built-in method's name."""
-    name = method.name or getattr(method.objective.loss or method.objective.example_loss, "__name__", "")
+_called_once = functools.lru_cache(maxsize=256)(_called)
+
+
+def name_of(made: Method | Recipe) -> str:
+    """What is recorded for one that was given as an object. It is never a built-in method's name."""
+    if isinstance(made, Recipe):
+        return "custom"
+    name = made.name or getattr(made.objective.loss or made.objective.example_loss, "__name__", "")
     name = "custom" if name in ("", "<lambda>") else name
     return f"custom_{name}" if name in METHODS else name
 

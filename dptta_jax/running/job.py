@@ -1,9 +1,12 @@
 """Runs trials in a workdir, carrying on from whatever an earlier attempt left there."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
+import itertools
 import json
+import re
 from collections.abc import Callable, Sequence
 
 from dptta_jax.errors import UserError
@@ -34,7 +37,8 @@ def run_job(trials: Sequence[Trial], workdir: Workdir, say: Callable[[str], None
         if not waves:
             say(f"{workdir.location} is already finished. To run it again, use a new workdir.")
         elif saved or finished:
-            where = f"step {saved.step} of {waves[0][0].stream.steps}" if saved else "the next wave"
+            where = f"step {saved.step}" if saved else "the next wave"
+            where += f" of {waves[0][0].stream.steps}" * bool(saved and waves[0][0].config.predictions == "online")
             say(f"Resuming at {where}." + (f" {len(finished)} trials are finished." if finished else ""))
 
         compiler, checkup, stop = Compiler(), Checkup(), stack.enter_context(stop_requests())
@@ -48,6 +52,18 @@ def run_job(trials: Sequence[Trial], workdir: Workdir, say: Callable[[str], None
         results = hosts.from_leader(lambda: [read_results(workdir, trial.name) for trial in trials])
         hosts.from_leader(lambda: write_winners(workdir, results, say))
         return results
+
+
+def as_stored(trials: Sequence[Trial], workdir: Workdir) -> list[Trial]:
+    """A sweep's trials keep the folders that they have, and those that are added to it are numbered on from there."""
+    stored = hosts.from_leader(lambda: manifest.stored_trials(workdir.location))
+    numbers = itertools.count(len(stored))
+
+    def name_of(trial: Trial) -> str:
+        same = (name for name, before in stored.items() if name and not manifest.differences(before, trial.identity))
+        return next(same, None) or re.sub(r"\d+", f"{next(numbers):03d}", trial.name, count=1)
+
+    return [dataclasses.replace(trial, name=name_of(trial)) for trial in trials]
 
 
 def _check_hosts_agree(trials: Sequence[Trial]) -> None:

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dptta_jax import build
 from dptta_jax.calibration.public import Batches
 from dptta_jax.classifier import Classifier, class_index
 from dptta_jax.config.options import Role
-from dptta_jax.config.recipe import Survey, make_recipe
+from dptta_jax.config.resolve import Setup, Stored, resolve
 from dptta_jax.config.schema import Config, DataConfig
 from dptta_jax.config.unread import unread_fields
 from dptta_jax.data import identity
@@ -21,15 +21,16 @@ from dptta_jax.data.order import Stream, arrange
 from dptta_jax.data.sources.demo import is_demo
 from dptta_jax.data.visits import Visit, check_exists, choose_visits, open_catalog, with_clean_domain
 from dptta_jax.errors import UserError, listed
+from dptta_jax.methods.registry import METHODS, canonical
 from dptta_jax.models.hub import DEMO_MODEL, PAPER_MODEL
 from dptta_jax.models.loading import load_model
 from dptta_jax.models.model import Model
 from dptta_jax.privacy.statement import TUNED_ON_THE_STREAM
-from dptta_jax.running.stored_steps import is_stored, with_stored_rounding
 from dptta_jax.running.stream_checks import check_readable, with_fitting_delta
 from dptta_jax.running.trial import Trial
 from dptta_jax.running.tuning import source_name
 from dptta_jax.storage.exports import earlier_stages
+from dptta_jax.storage.manifest import Identities, differences
 
 
 def plan_trials(configs: Sequence[Config], sweep: bool, planner: "Planner | None" = None) -> list[Trial]:
@@ -59,26 +60,29 @@ class _Source(NamedTuple):
 class Planner:
     """Loads each model, and lists each source, once for all trials."""
 
-    def __init__(self, stored: Sequence[dict[str, Any]] = ()) -> None:
-        """`stored` has the identities of the trials that are to be resumed."""
-        self._stored, self._survey = stored, functools.cache(self._survey_of)
-        self._batches, self._trial = functools.cache(build.batches_of), functools.cache(self._trial_of)
+    def __init__(self, stored: Identities | None = None) -> None:
+        """`stored` has the trials that are to be resumed."""
+        self._stored, self.trial = list((stored or {}).values()), functools.cache(self._resumed_or_new)
+        self._batches = functools.cache(build.batches_of)
         self._model, self._earlier = functools.cache(load_model), functools.cache(earlier_stages)
         self._source, self._stream = functools.cache(_open), functools.cache(_arrange)
-        self._classifier, self._check = functools.cache(Classifier.of), functools.cache(build.check)
+        self._classifier = functools.cache(Classifier.of)
         self._public, self._shared = functools.cache(build.public_stream), functools.cache(identity.shared_photo)
         self._copies = functools.cache(copies_note)
         self._readable = functools.cache(check_readable)
         self._hashes: dict[tuple[Visit, ...], str] = {}
 
-    def trial(self, given: Config, in_sweep: bool = False) -> Trial:
-        if self._stored and given.learning_rate is None:
-            borrowed = self._trial(given, in_sweep, measure=False)
-            if is_stored(borrowed, self._stored):
-                return borrowed
-        return with_stored_rounding(self._trial(given, in_sweep, measure=True), self._stored, given.clip_norm)
+    def _resumed_or_new(self, given: Config, in_sweep: bool = False) -> Trial:
+        """A stored trial is this one if it comes out the same, once it has settled what the config leaves open."""
+        fields = given.model_dump(include={"mode", "setting", "seed", "batch_size"})
+        for began in self._stored:
+            if fields.items() <= began.items() and began["method.name"] == canonical(given.method.name):
+                trial = self._trial(given, in_sweep, began)
+                if not differences(began, trial.identity):
+                    return trial
+        return self._trial(given, in_sweep, None)
 
-    def _trial_of(self, given: Config, in_sweep: bool, measure: bool) -> Trial:
+    def _trial(self, given: Config, in_sweep: bool, began: Stored | None) -> Trial:
         given = _completed(given)
         model = self._model(given.model, given.dtype, given.image_size)
         catalog, visits, classes = self._source(model, given.data.without(Role.ORDER))
@@ -86,10 +90,13 @@ class Planner:
         self._readable(stream, model.layout.inputs, given.data.preprocess)
         given = with_fitting_delta(given, stream, self._stored)
         classifier = self._classifier(model, classes)
-        survey = self._survey(classifier) if measure else self._survey(classifier)._replace(gauge=None)
-        recipe = make_recipe(given, classifier.num_classes, stream, survey=survey)
+        names = tuple(stream.labelling.classes.names[index] for index in classes or range(model.num_classes))
+        recipe = resolve(
+            given, Setup(classifier, stream, None, lambda config: self._batches_for(config, model), names), began
+        )
         config, public = recipe.config, self._public_for(recipe.config, model)
-        self._check(classifier, build.step_config(config))
+        if config.method.name not in METHODS:
+            classifier.once(config.method, "dry run", lambda: build.check_queries(classifier, recipe))
         if public and config.mode == "dp":
             self._check_is_public(public, stream, config)
         # In a sweep, a field that is meant for some trials does nothing in the others.
@@ -99,7 +106,7 @@ class Planner:
         copies = self._copies(stream) if config.mode == "dp" else None
         earlier = self._earlier(config.model, model.sha256)
         trial = dataclasses.replace(trial, earlier=earlier, unread=unread, copies=copies)
-        tuned_here = recipe.choice and recipe.choice.preset.tuned_on == source_name(config.data.source)
+        tuned_here = recipe.choice.tuned_on == source_name(config.data.source)
         return trial.with_caveat(TUNED_ON_THE_STREAM) if tuned_here else trial
 
     def shared_photo(self, one: Stream, other: Stream) -> str | None:
@@ -109,13 +116,9 @@ class Planner:
         reading = DataConfig(**config.data.model_dump(include={"shuffle", "tfds_dir", "white_level"}))
         return self._public(config.public_data, model, config.batch_size, reading) if config.public_data else None
 
-    def _survey_of(self, classifier: Classifier) -> Survey:
-        def batches(config: Config) -> Batches | None:
-            assert classifier.model is not None
-            public = self._public_for(config, classifier.model)
-            return self._batches(public, classifier.model, config.data.without(Role.ORDER)) if public else None
-
-        return build.survey(classifier, batches)
+    def _batches_for(self, config: Config, model: Model) -> Batches | None:
+        public = self._public_for(config, model)
+        return self._batches(public, model, config.data.without(Role.ORDER)) if public else None
 
     def _hash(self, stream: Stream) -> str:
         if (visits := tuple(stream.visits)) not in self._hashes:
@@ -126,7 +129,7 @@ class Planner:
         source = config.public_data
         if source == config.data.source or (source := self._shared(public, stream)):
             raise UserError(
-                f"public_data (or method.fisher_data) holds the stream's own photos ({source}), and the guarantee "
+                f"public_data holds the stream's own photos ({source}), and the guarantee "
                 "does not protect it. Name other, public images, or for EATA set method.fisher_alpha=0."
             )
 

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from dptta_jax.config.schema import Config, DataConfig
 from dptta_jax.data.identity import shared_photo
@@ -14,7 +13,7 @@ from dptta_jax.data.visits import check_exists
 from dptta_jax.errors import UserError
 from dptta_jax.privacy.statement import TUNED_ON_THE_STREAM
 from dptta_jax.running import hosts
-from dptta_jax.running.job import run_job
+from dptta_jax.running.job import as_stored, run_job
 from dptta_jax.running.plan import Planner, plan_trials
 from dptta_jax.running.trial import Trial
 from dptta_jax.running.tuning import merit, source_name
@@ -28,7 +27,7 @@ _NO_EXTRA_FILES = {"diagnostics": False, "export_model": False}
 
 
 class RateSearch:
-    def __init__(self, configs: Sequence[Config], stored: Sequence[dict[str, Any]] = ()) -> None:
+    def __init__(self, configs: Sequence[Config], stored: manifest.Identities | None = None) -> None:
         if any(config.tuning_rates and config.learning_rate is not None for config in configs):
             raise UserError("learning_rate and tuning_rates are both set. Set one of them to None.")
         self._configs, self._planner = configs, Planner(stored)
@@ -43,7 +42,8 @@ class RateSearch:
             return self.planned
         if hosts.from_leader(lambda: workdir.exists(manifest.MANIFEST) and not workdir.exists(FOLDER)):
             raise UserError(f"{workdir.location} holds another job. Use a new workdir.")
-        results = run_job(self.trials, Workdir(f"{workdir.location.rstrip('/')}/{FOLDER}"), say)
+        own = Workdir(f"{workdir.location.rstrip('/')}/{FOLDER}")
+        results = run_job(as_stored(self.trials, own), own, say)
         merits = {trial.key: merit(result) for trial, result in zip(self.trials, results, strict=True)}
         # Of equal rates the first wins, which is the smallest.
         ranked = [sorted(some, key=lambda one: -merits[self._planner.trial(one).key]) for some in self._candidates]

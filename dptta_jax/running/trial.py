@@ -5,9 +5,11 @@ import functools
 import json
 from typing import Any, NamedTuple
 
+from dptta_jax.build import batches_of
+from dptta_jax.calibration.public import Batches
 from dptta_jax.classifier import Classifier
 from dptta_jax.config.options import Role
-from dptta_jax.config.recipe import Recipe
+from dptta_jax.config.recipe import ResolvedRecipe
 from dptta_jax.config.schema import Config
 from dptta_jax.data.catalog import Catalog
 from dptta_jax.data.order import Stream
@@ -23,12 +25,13 @@ class Adapted(NamedTuple):
 
     tensors: dict[str, Any]  # those that differ from the source model's
     rollbacks: int  # the guard's, since the last reset
+    phases: tuple[dict[str, Any], ...] | None = None  # what each did, where there is more than one pass
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trial:
     name: str  # its folder in the workdir; empty for a single run
-    recipe: Recipe
+    recipe: ResolvedRecipe
     classifier: Classifier
     catalog: Catalog
     stream: Stream
@@ -49,6 +52,10 @@ class Trial:
         return self.classifier.model
 
     @property
+    def public_batches(self) -> Batches | None:
+        return batches_of(self.public, self.model, self.config.data) if self.public else None
+
+    @property
     def provenance(self) -> Provenance:
         return Provenance(self.recipe, self.earlier)
 
@@ -56,21 +63,23 @@ class Trial:
     def notes(self) -> list[str]:
         """What the user should know. The screen and `results.json` both have all of it."""
         caveats = (self.provenance.privacy or {}).get("caveats", ())
-        notes = [*self.model.layout.notes, *self.catalog.notes, *self.stream.notes, self.copies, *self.unread, *caveats]
+        notes = [*self.model.layout.notes, *self.catalog.notes, *self.stream.notes, self.copies, *self.unread]
+        notes += [*self.recipe.notes, *caveats]
         return list(dict.fromkeys(filter(None, notes)))
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
         """All that must be the same for this trial to be resumed."""
-        hashes = {"weights": self.model.sha256, "model_config": self.model.config_sha256}
+        hashes: dict[str, Any] = {"weights": self.model.sha256, "model_config": self.model.config_sha256}
         hashes |= {"data": self.data_hash + self.public_hash}
         hashes |= {"data.classes": (self.config.data.classes or THE_DATA_SETS) if self.classifier.classes else "all"}
-        return self.config.without(Role.OPERATIONAL).flat() | hashes | {"code": source_hash(self.config.method.name)}
+        hashes |= {"code": source_hash(self.config.method.name)}
+        return self.config.without(Role.OPERATIONAL).flat() | hashes | self.recipe.stored()
 
     @property
     def key(self) -> str:
         """Equal for two trials that are the same run. The source model is the same under every method."""
-        unused = ("method.", "code") if self.config.mode == "source" else ()
+        unused = ("choice", "method.", "code") if self.config.mode == "source" else ("choice",)
         return json.dumps({n: value for n, value in self.identity.items() if not n.startswith(unused)}, sort_keys=True)
 
     def with_caveat(self, caveat: str) -> "Trial":

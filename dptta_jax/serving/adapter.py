@@ -10,14 +10,14 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from dptta_jax import build
 from dptta_jax.adapt.network import Predict
-from dptta_jax.classifier import chosen_tensors
-from dptta_jax.config.method import method_for
-from dptta_jax.config.recipe import Recipe, Survey
+from dptta_jax.config.recipe import ResolvedRecipe
+from dptta_jax.config.resolve import Setup, reopened
+from dptta_jax.config.schema import Config
 from dptta_jax.config.unread import unread_fields
 from dptta_jax.errors import UserError
 from dptta_jax.health import assessment as health
+from dptta_jax.methods.phases import Recipe
 from dptta_jax.methods.records import Method
 from dptta_jax.models.hub import PAPER_MODEL
 from dptta_jax.privacy.history import describe_history
@@ -26,10 +26,10 @@ from dptta_jax.serving.desk import Books, Call
 from dptta_jax.serving.forks import check_not_forked
 from dptta_jax.serving.ledger import Ledger
 from dptta_jax.serving.lineage import Lineage
-from dptta_jax.serving.options import Adapts, adapter_config, adapter_recipe, with_adapts
+from dptta_jax.serving.options import Adapts, adapter_config, adapter_recipe, setup_for, with_adapts
 from dptta_jax.serving.restoring import restored
 from dptta_jax.serving.saved import Saved, read_saved, write_saved
-from dptta_jax.serving.session import Session, public_batches
+from dptta_jax.serving.session import Session
 from dptta_jax.serving.subjects import Checkpoint, OwnModel
 from dptta_jax.storage.exports import Provenance, earlier_stages, export_into
 from dptta_jax.trees import PyTree, map_named
@@ -51,7 +51,7 @@ class Adapter:
 
     Args:
         model: a hub id, a folder, or "demo". The default is the paper's ViT-B/16.
-        method: a method's name ("auto" has nothing to tune), or a `Method` of your own.
+        method: a method's name, or a `Method` or `Recipe` of your own.
         predict, params: in place of `model`, any JAX model: `predict(params, images)` gives logits, or an `Output`.
         adapts: which tensors adapt: names and patterns, as the config's field, or a function that is asked about
             each dotted name in `params`. A `predict` of your own needs it.
@@ -65,7 +65,7 @@ class Adapter:
     def __init__(
         self,
         model: str | os.PathLike[str] | None = None,
-        method: str | Method = "tent",
+        method: str | Method | Recipe = "tent",
         *,
         predict: Predict | None = None,
         params: PyTree = None,
@@ -82,23 +82,21 @@ class Adapter:
                 public, options[name] = options[name], "images given in the call"
         config = adapter_config(None if is_own else model or PAPER_MODEL, method, options)
         subject = OwnModel(predict, params) if predict else Checkpoint.of(config)
-        own = method if isinstance(method, Method) else None
-        public = None if public is None else subject.prepare(public)
-        num_classes, survey = _surveyed(subject, own, public)
-        recipe = adapter_recipe(with_adapts(config, adapts, subject.adaptable), num_classes, own, survey)
-        if isinstance(subject, OwnModel):
-            chosen_tensors(method_for(recipe.config, num_classes, own).objective, params, None)
-        if recipe.is_borrowed:
-            _log.warning("Using %s.", recipe.describe_steps())
-        elif recipe.by_rule:
-            _log.info("Using %s.", recipe.describe_steps())
-        self._set_up(subject, recipe, own, public, None)
+        config, public = (
+            with_adapts(config, adapts, subject.adaptable),
+            None if public is None else subject.prepare(public),
+        )
+        image = None if public is None else jax.ShapeDtypeStruct(public.shape[1:], public.dtype)
+        setup = setup_for(subject, image, None if isinstance(method, str) else method, public)
+        recipe = adapter_recipe(config, setup)
+        _log.log(logging.WARNING if recipe.choice.is_borrowed else logging.INFO, "Steps: %s.", recipe.describe_steps())
+        self._set_up(subject, config, setup, recipe, None)
         self._note(*unread_fields(config, recipe.config))
 
     def _set_up(
-        self, subject: Checkpoint | OwnModel, recipe: Recipe, own: Method | None, public: Any, saved: Saved | None
+        self, subject: Checkpoint | OwnModel, given: Config, setup: Setup, recipe: ResolvedRecipe, saved: Saved | None
     ) -> None:
-        self._subject, self._recipe, self._own, self._public = subject, recipe, own, public
+        self._subject, self._given, self._own, self._recipe = subject, given, setup.own, recipe
         self._lock, self._epoch = threading.Lock(), saved.about["epoch"] + 1 if saved else 0
         self._ledger = Ledger(saved.ledger if saved else None)
         self._started: Session | None = None  # a user's own model has none until its first images show their shape
@@ -111,11 +109,14 @@ class Adapter:
         self._note(*(self._provenance.privacy or {}).get("caveats", ()))
         if earlier:
             self._note(describe_history(self._provenance.history))
-        if saved and saved.about["example"]:
-            classifier = subject.classifier(jax.ShapeDtypeStruct(*saved.about["example"]))
-            self._started = Session(classifier, recipe, own, None, self._ledger, saved, self._epoch)
-        elif isinstance(subject, Checkpoint) or public is not None:
-            self._session_for(subject.prepare([]) if public is None else public)
+        if setup.classifier.image:
+            self._start(setup, recipe, saved)
+
+    def _start(self, setup: Setup, recipe: ResolvedRecipe, saved: Saved | None) -> None:
+        public = None if saved else setup.public(recipe.config)
+        self._started = Session(setup.classifier, recipe, public, self._ledger, saved, self._epoch)
+        self._recipe = recipe
+        self._note(*recipe.notes)
 
     def _note(self, *notes: str) -> None:
         for note in notes:
@@ -142,9 +143,9 @@ class Adapter:
         return session.online.predict(session.desk.books().at, prepared, source)
 
     def flush(self) -> None:
-        """Takes a padded step on the pending images, if there are any."""
+        """Learns from the pending images now, if there are any. That adds a whole release's noise."""
         if session := self._session:
-            session.desk.change(lambda books: books._replace(at=session.online.flush(books.at)))
+            session.flush()
 
     def reset(self) -> None:
         """Goes back to the source model, with fresh noise, and forgets the pending images. Other counts stay."""
@@ -153,8 +154,8 @@ class Adapter:
 
     @property
     def pending(self) -> int:
-        """How many images are waiting for their batch to fill."""
-        return session.desk.books().at.filled if (session := self._session) else 0
+        """How many images are waiting for their batch, or their round, to fill."""
+        return session.desk.books().at.pending if (session := self._session) else 0
 
     @property
     def counts(self) -> dict[str, int]:
@@ -166,7 +167,12 @@ class Adapter:
         """As in `results.json`, from a sample of the latest images. It needs no labels, and is not private."""
         if session := self._session:
             return session.health(session.desk.books())
-        return health.assess(health.Sample(*np.zeros((3, 0), int)), 0.0)
+        return health.assess(health.NO_SAMPLE, 0.0)
+
+    @property
+    def phases(self) -> list[dict[str, Any]]:
+        """What each phase of the recipe did when it last ran, as in `results.json`."""
+        return copy.deepcopy(list(session.desk.books().at.state.reports)) if (session := self._session) else []
 
     @property
     def params(self) -> PyTree:
@@ -191,15 +197,12 @@ class Adapter:
     @property
     def config(self) -> dict[str, Any]:
         """The resolved config, as in `results.json`."""
-        return self._recipe.config.nested()
+        return self._recipe.config.model_dump()
 
     @property
     def label_names(self) -> list[str] | None:
         """The name of each column of the logits; None for your own `predict`."""
-        if isinstance(self._subject, OwnModel):
-            return None
-        names = self._subject.names
-        return [names[index] for index in self._subject.classes or range(len(names))]
+        return list(names) if (names := self._subject.class_names) else None
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Writes the adapted model in the layout that it came in, with its privacy statement, to a folder or URL."""
@@ -222,7 +225,7 @@ class Adapter:
         path: str | os.PathLike[str],
         *,
         model: str | os.PathLike[str] | None = None,
-        method: str | Method | None = None,
+        method: str | Method | Recipe | None = None,
         predict: Predict | None = None,
         params: PyTree = None,
         learning_rate: float | None = None,
@@ -234,8 +237,10 @@ class Adapter:
         """
         check_not_forked()
         saved, adapter = read_saved(path), cls.__new__(cls)
-        subject, recipe = restored(saved, model, method, predict, params, learning_rate)
-        adapter._set_up(subject, recipe, method if isinstance(method, Method) else None, None, saved)
+        subject, config = restored(saved, model, method, predict, params, learning_rate)
+        image = saved.about["example"] and jax.ShapeDtypeStruct(*saved.about["example"])
+        setup = setup_for(subject, image, None if isinstance(method, str) else method)
+        adapter._set_up(subject, config, setup, reopened(config, setup, saved.about, saved.about["privacy"]), saved)
         return adapter
 
     def __reduce__(self) -> NoReturn:
@@ -255,11 +260,9 @@ class Adapter:
         image = jax.ShapeDtypeStruct(images.shape[1:], images.dtype)
         with self._lock:
             if self._started is None:
-                classifier = self._subject.classifier(image)
-                self._started = Session(
-                    classifier, self._recipe, self._own, self._public, self._ledger, None, self._epoch
-                )
-                self._public = None
+                setup = setup_for(self._subject, image, self._own)
+                self._start(setup, adapter_recipe(self._given, setup), None)
+        assert self._started is not None
         known = self._started.classifier.image
         if (image.shape, image.dtype) != (known.shape, known.dtype):
             raise UserError(
@@ -273,15 +276,15 @@ class Adapter:
 
     def _adapted(self) -> dict[str, np.ndarray]:
         session = self._session
-        return jax.tree.map(np.array, session.online.tensors(session.desk.books().at)) if session else {}
+        return session.tensors(session.desk.books()) if session else {}
 
     def _snapshot(self) -> Saved:
         session, recipe = self._session, self._recipe
-        books, ledger = session.desk.books_and_ledger() if session else (None, {})
+        books, ledger = session.to_save() if session else (None, {})
         image = session.classifier.image if session else None
         about = {
             "settings": recipe.config.flat(),
-            "origin": recipe.origin,
+            **recipe.stored(),
             "privacy": recipe.privacy,
             "earlier": self._earlier,
             "weights_sha256": self._subject.sha256(),
@@ -295,19 +298,6 @@ class Adapter:
         return Saved(about, session.arrays(books) if session and books else {}, ledger)
 
 
-def _surveyed(subject: Checkpoint | OwnModel, own: Method | None, public: np.ndarray | None) -> tuple[int, Survey]:
-    """Its count of classes, too. Of a user's own `predict` nothing is known without an image."""
-    if isinstance(subject, Checkpoint):
-        classifier = subject.classifier()
-    elif public is not None:
-        classifier = subject.classifier(jax.ShapeDtypeStruct(public.shape[1:], public.dtype))
-    else:
-        return 2, Survey()
-    return classifier.num_classes, build.survey(
-        classifier, lambda config: public_batches(classifier, config, public), own
-    )
-
-
 def _counts(books: Books | None) -> dict[str, int]:
-    found = (books.images, books.repeats, books.at.steps) if books else (0, 0, 0)
+    found = (books.images, books.repeats, books.at.state.at.steps) if books else (0, 0, 0)
     return dict(zip(("images", "repeats", "steps"), found, strict=True))

@@ -13,11 +13,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy.special
 
 from dptta_jax.health import assessment as health
 from dptta_jax.serving.ledger import Ledger
-from dptta_jax.serving.online import Online, Position
+from dptta_jax.serving.online import Feeder, Position
 
 _SAMPLED = 48  # of the latest images, for `health`
 EARLY_IMAGES, _EARLY_ONE_IN = 256, 4  # so that a short stream has a sample too
@@ -39,12 +38,12 @@ class Books(NamedTuple):
     # What the last pass still owes. Handing it over twice does no harm.
     answers: tuple[tuple[Call, np.ndarray], ...] = ()
     counts: tuple[tuple[int, int], ...] = ()
-    latest: tuple[int | None, ...] = ()  # the last `at.filled` of these are the pending images' hashes
+    latest: tuple[int | None, ...] = ()  # the last `at.pending` of these are the pending images' hashes
 
 
 class Desk:
     def __init__(
-        self, online: Online, books: Books, ledger: Ledger, limit: int, rekeyed: Callable[[Position], Position]
+        self, online: Feeder, books: Books, ledger: Ledger, limit: int, rekeyed: Callable[[Position], Position]
     ) -> None:
         """`limit` is how often a record may be learnt from. `rekeyed` gives a position a fresh noise key."""
         self._online, self._ledger, self._books, self._limit, self._rekeyed = online, ledger, books, limit, rekeyed
@@ -55,18 +54,18 @@ class Desk:
         """As they stand. It never waits for a call."""
         return self._books
 
-    def books_and_ledger(self) -> tuple[Books, dict[str, np.ndarray]]:
-        """Of one moment, and without the pending images."""
+    def books_and_ledger(self, first: Callable[[Books], Books]) -> tuple[Books, dict[str, np.ndarray]]:
+        """Of the moment after the change `first`, and without the pending images."""
         with self._lock:
-            self._settle()
+            self.change(first)
             books = self.without_pending(self._books)
             return books, self._ledger.arrays(dict(books.counts))
 
     def without_pending(self, books: Books) -> Books:
         """Nothing has been learnt from an image that is dropped before its step, so it no longer counts."""
-        pending = collections.Counter(books.latest[len(books.latest) - books.at.filled :])
+        pending = collections.Counter(books.latest[len(books.latest) - books.at.pending :])
         counts = [(hashed, self._ledger.count(hashed) - n) for hashed, n in pending.items() if hashed is not None]
-        return books._replace(images=books.images - books.at.filled, counts=tuple(counts), latest=())
+        return books._replace(images=books.images - books.at.pending, counts=tuple(counts), latest=())
 
     def answer(self, call: Call) -> np.ndarray:
         try:
@@ -121,7 +120,7 @@ class Desk:
         totals = books.images + int(new.sum()), books.repeats + int((~new).sum())
         latest = (*books.latest, *itertools.compress(hashes, new))
         owed = tuple(zip(calls, parts, strict=True)), tuple(counts.items())
-        return Books(at, *totals, books.sample, *owed, latest[len(latest) - at.filled :])
+        return Books(at, *totals, books.sample, *owed, latest[len(latest) - at.pending :])
 
     def _sampled(self, books: Books, images: np.ndarray, logits: np.ndarray) -> list[tuple[int, int, float]]:
         numbers = books.images + 1 + np.arange(len(images))
@@ -129,6 +128,5 @@ class Desk:
         chosen = np.flatnonzero(numbers % one_in == _PLACE)[-_SAMPLED:]
         if not len(chosen):
             return []
-        chances = scipy.special.softmax(self._online.predict(books.at, images[chosen], source=True), axis=1)
-        columns = (logits[chosen].argmax(1), chances.argmax(1), chances.max(1))
-        return list(zip(*(column.tolist() for column in columns), strict=True))
+        sample = health.sample_of(logits[chosen].argmax(1), self._online.predict(books.at, images[chosen], source=True))
+        return list(zip(*(column.tolist() for column in sample), strict=True))

@@ -1,19 +1,27 @@
 """From an `Adapter`'s keyword arguments to its recipe."""
 
 import dataclasses
+import functools
 import glob
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dptta_jax.config.recipe import Recipe, Survey, make_recipe
+import numpy as np
+
+from dptta_jax import build
+from dptta_jax.calibration.public import Batches, in_batches
+from dptta_jax.config.method import Own
+from dptta_jax.config.recipe import ResolvedRecipe
+from dptta_jax.config.resolve import Setup, resolve
 from dptta_jax.config.schema import Config
 from dptta_jax.errors import UserError, listed, suggestion
-from dptta_jax.methods import auto
+from dptta_jax.methods.phases import Recipe
 from dptta_jax.methods.records import Method
-from dptta_jax.methods.registry import name_of, own_settings
+from dptta_jax.methods.registry import METHODS, declared, name_of, own_settings
 from dptta_jax.models.hub import DEMO_MODEL
+from dptta_jax.serving.subjects import Checkpoint, OwnModel
 
 Adapts = Callable[[str], bool] | str | Sequence[str]
 
@@ -25,17 +33,17 @@ _SHARED = (
 _OF_DATA = ("preprocess", "classes", "class_names", "white_level")
 
 
-def adapter_config(model: Any, method: str | Method, options: dict[str, Any]) -> Config:
+def adapter_config(model: Any, method: str | Method | Recipe, options: dict[str, Any]) -> Config:
     """`model` is None for a user's own `predict`."""
-    if not isinstance(method, str | Method):
-        raise UserError("method must be a name such as 'tent', or Method(Objective(loss)).")
+    if not isinstance(method, str | Method | Recipe):
+        raise UserError("method must be a name such as 'tent', Method(Objective(loss)), or a Recipe.")
     name, own = (method, own_settings(method)) if isinstance(method, str) else (name_of(method), {})
     fields = {name: name for name in _SHARED} | {name: f"data.{name}" for name in _OF_DATA}
     fields |= {name: f"method.{name}" for name in (*own, "fisher_data")}
     if unknown := [name for name in options if name not in fields]:
         raise UserError(f"An Adapter with this method has no option {unknown[0]}. {suggestion(unknown[0], fields)}")
     fixed = {"model": model, "method.name": name, "data.source": "demo" if model == DEMO_MODEL else "calls"}
-    given = (auto.FIELDS if method == "auto" else {}) | options
+    given = (declared(method)[1] if isinstance(method, str) else {}) | options
     config = Config().updated({fields[name]: value for name, value in given.items()} | fixed)
     if config.mode == "dp" and config.delta * config.batch_size >= 1:
         raise UserError(
@@ -45,7 +53,8 @@ def adapter_config(model: Any, method: str | Method, options: dict[str, Any]) ->
     if (names := config.data.class_names) and os.path.isfile(os.path.expanduser(names)):
         config = config.updated({"data.class_names": Path(names).expanduser().absolute()})
     if model is None:
-        _check_own_model(config, options)
+        if unused := [name for name in ("dtype", "image_size", "backward_tokens", *_OF_DATA) if name in options]:
+            raise UserError(f"{unused[0]} applies to model=. With your own predict, do that inside it.")
     elif model != DEMO_MODEL and Path(model).expanduser().is_dir():
         return config.updated({"model": Path(model).expanduser().absolute()})  # so that it restores from any folder
     return config
@@ -60,17 +69,27 @@ def with_adapts(config: Config, adapts: Adapts | None, names: Sequence[str]) -> 
     return config.updated({"adapts": adapts})
 
 
-def adapter_recipe(config: Config, num_classes: int, own: Method | None, survey: Survey) -> Recipe:
-    recipe = make_recipe(config, num_classes, own=own, survey=survey)
-    # In every mode, `ids=` reads the first, and a user's own `predict` needs the second.
-    kept = config.model_dump(include={"max_appearances", "adapts"})
-    return dataclasses.replace(recipe, config=recipe.config.updated(kept))
+def setup_for(subject: Checkpoint | OwnModel, image: Any, own: Own, public: np.ndarray | None = None) -> Setup:
+    """`image` is the shape and type of one, if any has been seen. `public` are images that were given in the call."""
+    classifier = subject.classifier(image)
+
+    @functools.cache
+    def batches(config: Config) -> Batches | None:
+        if not config.public_data:
+            return None
+        if public is not None:
+            return in_batches(public[: build.PUBLIC_IMAGES], config.batch_size)
+        if classifier.model is None:
+            raise UserError("With your own predict, give public_data as an array of images, not a name.")
+        stream = build.public_stream(config.public_data, classifier.model, config.batch_size, config.data)
+        return build.batches_of(stream, classifier.model, config.data)
+
+    return Setup(classifier, None, own, batches, subject.class_names)
 
 
-def _check_own_model(config: Config, options: dict[str, Any]) -> None:
-    if unused := [name for name in ("dtype", "image_size", "backward_tokens", *_OF_DATA) if name in options]:
-        raise UserError(f"{unused[0]} applies to model=. With your own predict, do that inside it.")
-    needed = {"source": [], "plain": ["learning_rate"]}.get(config.mode, ["learning_rate", "clip_norm"])
-    is_automatic = "auto" in (config.method.name, config.learning_rate)
-    if not (config.presets or is_automatic) and any(getattr(config, name) is None for name in needed):
-        raise UserError(f"There are no presets for your own model. Give {' and '.join(needed)}, or use method='auto'.")
+def adapter_recipe(config: Config, setup: Setup) -> ResolvedRecipe:
+    recipe = resolve(config, setup)
+    if setup.classifier.image and recipe.config.method.name not in METHODS:
+        build.check_queries(setup.classifier, recipe)
+    # `ids=` reads this in every mode.
+    return dataclasses.replace(recipe, config=recipe.config.updated({"max_appearances": config.max_appearances}))

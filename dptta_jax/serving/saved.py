@@ -9,7 +9,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,8 @@ from dptta_jax.serving.lineage import objection
 from dptta_jax.storage import migrations
 from dptta_jax.storage.digests import digest_of
 from dptta_jax.storage.workdir import Workdir
-from dptta_jax.trees import PyTree, map_named
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE = "adapter.safetensors"
 _IDS = "ids-"
 
@@ -40,7 +39,9 @@ def write_saved(folder: str | os.PathLike[str], snapshot: Callable[[], Saved], r
     workdir = Workdir(os.fspath(folder))
     with workdir.locked(wait=True):
         saved = snapshot()
-        if not np.isfinite(saved.arrays.get("learner.theta", 0)).all():
+        if not all(
+            np.isfinite(a).all() for name, a in saved.arrays.items() if name.endswith("theta") or ".kept." in name
+        ):
             raise UserError("The adapted weights are not finite, so nothing was saved. Reset, and lower learning_rate.")
         if workdir.exists(FILE) and (why := objection(saved.about["lineage"], _stored_lineage(workdir))):
             raise UserError(f"{folder} {why}")
@@ -103,14 +104,3 @@ def _read_ledger(workdir: Workdir, name: str) -> dict[str, np.ndarray]:
     if digest_of(ledger)[:32] not in name:
         raise ValueError(f"the checksum of {name} does not match")
     return ledger
-
-
-def filled(like: PyTree, arrays: Mapping[str, Any]) -> PyTree:
-    """`like`, with the saved array of each leaf's name."""
-
-    def saved_leaf(name: str, leaf: Any) -> np.ndarray:
-        if name not in arrays or np.shape(arrays[name]) != np.shape(leaf):
-            raise UserError(f"The saved Adapter's {name} does not fit this method and model. Give the same ones.")
-        return np.asarray(arrays[name])
-
-    return map_named(saved_leaf, like)

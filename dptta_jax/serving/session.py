@@ -1,4 +1,4 @@
-"""An `Adapter`'s model, method and state on the devices, once the shape of its images is known."""
+"""An `Adapter`'s engine and state on the devices, once the shape of its images is known."""
 
 import math
 from typing import Any
@@ -13,117 +13,118 @@ from dptta_jax.adapt.private_step import PrivateState
 from dptta_jax.calibration.dry_run import on_stand_in
 from dptta_jax.calibration.public import Batches, in_batches
 from dptta_jax.classifier import Classifier
-from dptta_jax.config.method import method_for
-from dptta_jax.config.recipe import Recipe
-from dptta_jax.config.schema import Config
+from dptta_jax.config.recipe import ResolvedRecipe
 from dptta_jax.devices.mesh import REPLICATED, mesh_for, place
-from dptta_jax.errors import UserError
+from dptta_jax.engine import storing
+from dptta_jax.engine.gradient import GradientPrograms
 from dptta_jax.health import assessment as health
-from dptta_jax.methods.records import Method
+from dptta_jax.methods.records import Objective
 from dptta_jax.serving.desk import Books, Desk
 from dptta_jax.serving.ledger import Ledger
-from dptta_jax.serving.online import Online, Position
-from dptta_jax.serving.saved import Saved, filled
+from dptta_jax.serving.online import Feeder, Position
+from dptta_jax.serving.saved import Saved
 from dptta_jax.storage.migrations import with_named_fisher
-from dptta_jax.trees import PyTree, named_leaves
+from dptta_jax.trees import named_leaves
 
 _MOST_STEPS_PILED = 1_000_000
+_PUBLIC = "public_images"
 
 
 class Session:
     def __init__(
         self,
         classifier: Classifier,
-        recipe: Recipe,
-        own: Method | None,
-        public_images: np.ndarray | None,
+        recipe: ResolvedRecipe,
+        public: Batches | None,
         ledger: Ledger,
         saved: Saved | None,
         epoch: int,
     ) -> None:
-        """The noise always starts afresh, also from `saved`."""
-        config, self.classifier, self._recipe = recipe.config, classifier, recipe
+        """The noise always starts afresh, also from `saved`, which has all that was taken from the public images."""
+        config, self.classifier, self._recipe, self._lasting = recipe.config, classifier, recipe, dict[str, Any]()
         mesh = mesh_for([1], config.batch_size, jax.local_devices()[: config.batch_size])
-        params = place(classifier.params, mesh, REPLICATED)
-        if saved is None:
-            _check_can_make_up(classifier, recipe)
-            build.check(classifier, config, own)
-        public = (
-            _prepared(classifier, config, own, saved) if saved else public_batches(classifier, config, public_images)
+        params, gradient = place(classifier.params, mesh, REPLICATED), None
+        if recipe.method:
+            prepared = _prepared(classifier, recipe.method.objective, saved) if saved else public
+            built = build.build_step(classifier, config, recipe.method, mesh, params, public=prepared)
+            gradient, self._lasting["prepared"] = GradientPrograms(built, mesh), built.adaptation.prepared
+        if recipe.has_queries and config.public_data:
+            self._lasting[_PUBLIC] = saved.arrays[_PUBLIC] if saved else build.images_for_queries(classifier, public)()
+            public = in_batches(self._lasting[_PUBLIC], config.batch_size)
+        self.engine = build.build_engine(
+            recipe, build.build_queries(classifier, config, mesh, params), gradient, public
         )
-        online = Online(
-            build.build(classifier, config, mesh, params, own=own, public=public), mesh, params, recipe.hyper
-        )
-        books, self._noise_before, self._steps_before = Books(online.start(recipe.noise_key(epoch))), 0.0, 0
+
+        books = Books(Position(self.engine.start(recipe.noise_key(epoch))))
+        self._noise_before, self._steps_before = 0.0, 0
         if saved:
-            state = books.at.state._replace(**online.put(filled(_lasting(books.at), saved.arrays)))
-            counts = saved.about["counts"]
-            books = Books(books.at._replace(state=state, steps=counts["steps"]), counts["images"], counts["repeats"])
-            self._noise_before, self._steps_before = saved.about["piled_up_noise"], int(state.learner.steps)
+            state, counts = storing.restored(self.engine, books.at.state, saved.arrays), saved.about["counts"]
+            state = state._replace(at=state.at._replace(steps=counts["steps"]))
+            books = Books(Position(state), counts["images"], counts["repeats"])
+            self._noise_before, self._steps_before = saved.about["piled_up_noise"], _gradient_steps(books)
+        self.online = Feeder(self.engine)
+        self.desk = Desk(self.online, books, ledger, config.max_appearances, self._rekeyed)
 
-        def rekeyed(at: Position) -> Position:
-            if not isinstance(at.state, PrivateState) or config.noise_seed is not None:
-                return at
-            # The buffers stay: they are of steps that were taken, and correlated noise goes on cancelling them.
-            noise = at.state.noise._replace(key=online.put(recipe.noise_key()))
-            return at._replace(state=at.state._replace(noise=noise))
+    def flush(self) -> None:
+        self.desk.change(self._flushed)
 
-        self.online, self.desk = online, Desk(online, books, ledger, config.max_appearances, rekeyed)
+    def to_save(self) -> tuple[Books, dict[str, np.ndarray]]:
+        """With the ledger. A query's round may span many saves, so what it has gathered is released first."""
+        return self.desk.books_and_ledger(
+            lambda books: self._flushed(books) if self.engine.query_of(books.at.state) else books
+        )
 
     def reset(self) -> None:
-        dropped = self.desk.without_pending
-        self.desk.change(lambda books: dropped(books)._replace(at=self.online.reset(books.at), sample=()))
+        def at_the_source(books: Books) -> Books:
+            return self.desk.without_pending(books)._replace(at=Position(self.engine.reset(books.at.state)), sample=())
+
+        self.desk.change(at_the_source)
         self._noise_before, self._steps_before = 0.0, 0
 
+    def tensors(self, books: Books) -> dict[str, np.ndarray]:
+        """All that differ from the source model's."""
+        return {name: np.array(tensor) for name, tensor in self.engine.kept(books.at.state).tensors.items()}
+
     def arrays(self, books: Books) -> dict[str, np.ndarray]:
-        """All that may be saved."""
-        return named_leaves(jax.device_get(_lasting(books.at) | {"prepared": self.online.adaptation.prepared}))
+        """All that may be saved. The pending images' slots are free again."""
+        state = books.at.state
+        at = state.at._replace(filled=state.at.filled - state.pending)
+        return storing.released_arrays(state._replace(at=at)) | named_leaves(jax.device_get(self._lasting))
 
     def health(self, books: Books) -> dict[str, Any]:
-        finite = all(np.isfinite(tensor).all() for tensor in self.online.tensors(books.at).values())
-        predicted, by_source, confidence = np.reshape(books.sample, (-1, 3)).T
-        sample = health.Sample(predicted.astype(int), by_source.astype(int), confidence)
-        return health.assess(sample, self.piled_up_noise(books), finite, rollbacks_of(books.at.state.learner.watch))
+        finite, gradient = all(np.isfinite(one).all() for one in self.tensors(books).values()), books.at.state.gradient
+        sample = health.Sample(*map(np.array, zip(*books.sample, strict=True))) if books.sample else health.NO_SAMPLE
+        return health.assess(
+            sample, self.piled_up_noise(books), finite, rollbacks_of(gradient and gradient.learner.watch)
+        )
 
     def piled_up_noise(self, books: Books) -> float:
         """That of earlier noise epochs is independent of this one's, and fades with the pull."""
-        config, objective = self._recipe.config, self.online.adaptation.objective
-        steps = min(max(0, int(books.at.state.learner.steps) - self._steps_before), _MOST_STEPS_PILED)
-        own = health.piled_up_noise(objective, self._recipe.hyper, config.batch_size, config.noise, steps, None)
-        return math.hypot(own, self._noise_before * (1 - objective.pull) ** steps)
+        steps = min(max(0, _gradient_steps(books) - self._steps_before), _MOST_STEPS_PILED)
+        pull = self._recipe.method.objective.pull if self._recipe.method else 0.0
+        return math.hypot(self._recipe.piled_up_noise(steps), self._noise_before * (1 - pull) ** steps)
+
+    def _flushed(self, books: Books) -> Books:
+        return books._replace(at=self.online.flush(books.at))
+
+    def _rekeyed(self, at: Position) -> Position:
+        if self._recipe.config.noise_seed is not None:
+            return at
+        state, programs = at.state._replace(key=self._recipe.noise_key()), self.engine.gradient
+        if programs and isinstance(state.gradient, PrivateState):
+            # The buffers stay: they are of steps that were taken, and correlated noise goes on cancelling them.
+            noise = state.gradient.noise._replace(key=programs.put(self._recipe.noise_key()))
+            state = state._replace(gradient=state.gradient._replace(noise=noise))
+        return at._replace(state=state)
 
 
-def _check_can_make_up(classifier: Classifier, recipe: Recipe) -> None:
-    config = recipe.config
-    if (
-        config.method.name == "auto"
-        and config.mode != "source"
-        and not config.public_data
-        and classifier.image.dtype != np.uint8
-    ):
-        raise UserError("auto makes up uint8 pixels to measure the model by, and yours differ. Give public_data.")
+def _gradient_steps(books: Books) -> int:
+    return int(gradient.learner.steps) if (gradient := books.at.state.gradient) else 0
 
 
-def _lasting(at: Position) -> dict[str, PyTree]:
-    return {"learner": at.state.learner} if isinstance(at.state, PrivateState) else at.state._asdict()
-
-
-def public_batches(classifier: Classifier, config: Config, images: np.ndarray | None) -> Batches | None:
-    if not config.public_data:
-        return None
-    if images is not None:
-        return in_batches(images[: build.PUBLIC_IMAGES], config.batch_size)
-    if classifier.model is None:
-        raise UserError("With your own predict, give public_data (or fisher_data) as an array of images, not a name.")
-    stream = build.public_stream(config.public_data, classifier.model, config.batch_size, config.data)
-    return build.batches_of(stream, classifier.model, config.data)
-
-
-def _prepared(classifier: Classifier, config: Config, own: Method | None, saved: Saved) -> Prepared | None:
-    """As it was saved, so that the public images are not needed again."""
-    objective = method_for(config, classifier.num_classes, own).objective
-    if config.mode == "source" or not objective.reads_public_data:
+def _prepared(classifier: Classifier, objective: Objective, saved: Saved) -> Prepared | None:
+    if not objective.reads_public_data:
         return None
     network = classifier.network(objective)
     like = on_stand_in(network, objective, classifier.params, classifier.image).prepared
-    return filled({"prepared": like}, with_named_fisher(saved.arrays, network))["prepared"]
+    return storing.filled({"prepared": like}, with_named_fisher(saved.arrays, network))["prepared"]

@@ -51,6 +51,11 @@ class Checkpoint:
     def adaptable(self) -> list[str]:
         return self.model.trainable
 
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """Of the classes in play."""
+        return tuple(self.names[index] for index in self.classes or range(len(self.names)))
+
     def sha256(self) -> str:
         return self.model.sha256 + self.model.config_sha256
 
@@ -86,6 +91,7 @@ class Checkpoint:
 class OwnModel:
     predict: Predict
     params: PyTree = dataclasses.field(repr=False)
+    class_names = None
 
     def __post_init__(self) -> None:
         if len(self.adaptable) < len(jax.tree.leaves(self.params)):
@@ -102,7 +108,9 @@ class OwnModel:
     def sha256(self) -> str:
         return digest_of(self.leaves())
 
-    def classifier(self, image: jax.ShapeDtypeStruct) -> Classifier:
+    def classifier(self, image: jax.ShapeDtypeStruct | None) -> Classifier:
+        if image is None:  # nothing is known of it yet, so the fewest classes stand in
+            return Classifier(self.predict, self.params, None, 2)
         one = jax.ShapeDtypeStruct((1, *image.shape), image.dtype)
         try:
             answer = jax.eval_shape(self.predict, self.params, one)

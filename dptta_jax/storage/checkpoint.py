@@ -26,7 +26,7 @@ from dptta_jax.storage import migrations
 from dptta_jax.storage.digests import digest_of
 from dptta_jax.storage.workdir import Workdir
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FOLDER = "checkpoint"
 _PROGRESS = f"{FOLDER}/progress.json"
 _OURS = re.compile(r"state-\d+|\d+\.npz|progress\.json|\.(state-\d+|\d+\.npz|progress\.json)\.partial.*")
@@ -37,7 +37,8 @@ Leaves = dict[str, np.ndarray]
 class Progress:
     trials: list[str]
     platform: str  # the saved keys may be used again only on the same one
-    step: int = 0
+    step: int = 0  # batches worked on, over all rounds
+    predicted: int = 0  # batches
     chunks: tuple[int, ...] = ()  # the first step of each file of predictions
     seconds: float = 0.0
     ms_per_step: float | None = None  # of the whole wave, without compilation
@@ -74,8 +75,8 @@ def save(workdir: Workdir, progress: Progress, cohorts: Sequence[Leaves], output
     _remove_ours(workdir, FOLDER, keep=(state, "progress.json"))
 
 
-def restore(workdir: Workdir, progress: Progress, names: Sequence[Sequence[str]]) -> list[Leaves]:
-    """Each trial's state. `names` has each trial's leaves, in the state's own order."""
+def restore(workdir: Workdir, progress: Progress, like: Sequence[Leaves]) -> list[Leaves]:
+    """Each trial's state. `like` has each cohort's leaves, in the state's own order."""
     with saved_outputs(workdir, progress):  # which checks them now, and not after hours more of work
         pass
     with workdir.reading(f"{FOLDER}/state-{progress.step}") as path, _if_damaged(workdir):
@@ -86,9 +87,9 @@ def restore(workdir: Workdir, progress: Progress, names: Sequence[Sequence[str]]
         if progress.sha256 not in (None, _digest(leaves, progress)):
             raise ValueError("its state is not the one that was saved")
         trials: list[Leaves] = []
-        for cohort in _named(leaves) if progress.sha256 else migrations.numbered_cohorts(leaves, names):
+        for cohort in _named(leaves) if progress.sha256 else migrations.numbered_cohorts(leaves, like):
             trials += [dict(zip(cohort, row, strict=True)) for row in zip(*cohort.values(), strict=True)]
-        return [{name: trial[name] for name in wanted} for trial, wanted in zip(trials, names, strict=True)]
+        return trials
 
 
 def _named(leaves: Leaves) -> list[Leaves]:
@@ -125,7 +126,7 @@ def saved_outputs(workdir: Workdir, progress: Progress) -> Iterator[list[Path]]:
         files = [folder / f"{first}.npz" for first in progress.chunks]
         with _if_damaged(workdir):
             for position in range(len(progress.trials)):
-                if sum(len(chunk) for chunk in read_outputs(files, position)) != progress.step:
+                if sum(len(chunk) for chunk in read_outputs(files, position)) != progress.predicted:
                     raise ValueError("some of its predictions are missing")
         yield files
 
@@ -134,7 +135,8 @@ def read_outputs(files: Sequence[Path], position: int) -> Iterator[np.ndarray]:
     """The predictions of the trial at `position` in the wave, a chunk [steps, batch, ...] at a time."""
     for file in files:
         with np.load(file) as chunk:
-            yield chunk[f"arr_{position}"]
+            if chunk.files:  # or it was saved between two rounds of learning
+                yield chunk[f"arr_{position}"]
 
 
 def unfinished_progress(workdir: Workdir, trials: Sequence[str], finished: Sequence[str]) -> Progress | None:

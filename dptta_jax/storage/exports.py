@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dptta_jax.config.recipe import Recipe
+from dptta_jax.config.recipe import ResolvedRecipe
 from dptta_jax.errors import UserError, first_line
 from dptta_jax.models.export import FORMAT_VERSION, STATEMENT, export_model
 from dptta_jax.models.hub import find_file, read_json
@@ -25,7 +25,7 @@ Stages = tuple[dict[str, Any], ...]
 class Provenance:
     """A recipe, and the stages that its source model had already been through."""
 
-    recipe: Recipe
+    recipe: ResolvedRecipe
     earlier: Stages = ()
 
     @functools.cached_property

@@ -14,6 +14,7 @@ _OUR_NAMES = ("results.json", "predictions.csv", "diagnostics.csv", "model", "ch
 _HASHED = {
     "weights": "the model's weights have changed",
     "model_config": "the model's config has changed",
+    "phases": "the method's phases have changed",
     "code": "the method's file has changed",
     "data": "the data has changed (files, labels or content)",
 }
@@ -25,29 +26,30 @@ def read_manifest(workdir: Workdir) -> Identities:
     return {name: migrations.identity(identity, THE_DATA_SETS) for name, identity in trials.items()}
 
 
-def stored_trials(location: str | None) -> list[dict[str, Any]]:
-    """The identities of the job that a workdir was started for, if any."""
+def stored_trials(location: str | None) -> Identities:
+    """Those of the job that a workdir was started for, if any."""
     workdir = Workdir(location) if location else None
-    return list(read_manifest(workdir).values()) if workdir and workdir.exists(MANIFEST) else []
+    return read_manifest(workdir) if workdir and workdir.exists(MANIFEST) else {}
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Between two identities. How the step sizes came about is no part of that."""
+    keys = [key for key in now if before.get(key) != now[key] and key != "choice"]
+    return [_HASHED.get(key, f"{key} was {before.get(key)}, and is now {now[key]}") for key in keys]
 
 
 def claim(workdir: Workdir, wanted: Identities) -> None:
-    """Records these trials in a new workdir, or checks that a used one has the same."""
-    if not workdir.exists(MANIFEST):
-        if foreign := [name for name in _OUR_NAMES if workdir.exists(name)]:
-            raise UserError(f"{workdir.location} already holds {listed(foreign)}, from elsewhere. Use a new workdir.")
-        workdir.write_json(MANIFEST, {"format_version": FORMAT_VERSION, "trials": wanted})
-        return
-    stored = read_manifest(workdir)
-    changes = [] if len(stored) == len(wanted) else [f"it had {len(stored)} trials, and now {len(wanted)}"]
-    for before, now in zip(stored.values(), wanted.values(), strict=False):
-        changes = changes or [_change(key, before.get(key), now[key]) for key in now if before.get(key) != now[key]]
-    if changes or list(stored) != list(wanted):
-        raise UserError(
-            f"{workdir.location} holds another job: {'; '.join(changes[:4]) or 'its trials have other names'}. "
-            "Undo the change to carry on, or use a new workdir."
-        )
-
-
-def _change(name: str, before: Any, now: Any) -> str:
-    return _HASHED.get(name, f"{name} was {before}, and is now {now}")
+    """Records these trials in a new workdir, or checks that a used one has none but these."""
+    if not (stored := stored_trials(workdir.location)) and (foreign := list(filter(workdir.exists, _OUR_NAMES))):
+        raise UserError(f"{workdir.location} already holds {listed(foreign)}, from elsewhere. Use a new workdir.")
+    for name, before in stored.items():
+        if name not in wanted or differences(before, wanted[name]):
+            others = [now for other, now in wanted.items() if other == name or other not in stored]
+            changes = min((differences(before, now) for now in others), key=len, default=[])
+            changes = changes or [f"it had {name or 'a single run'}, which is now left out"]
+            raise UserError(
+                f"{workdir.location} holds another job: {'; '.join(changes[:4])}. "
+                "Undo the change to carry on, or use a new workdir."
+            )
+    if wanted.keys() != stored.keys():
+        workdir.write_json(MANIFEST, {"format_version": FORMAT_VERSION, "trials": {**wanted, **stored}})

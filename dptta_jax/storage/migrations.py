@@ -18,6 +18,18 @@ from dptta_jax.storage.workdir import Workdir
 Json = dict[str, Any]
 Arrays = dict[str, np.ndarray]
 
+_ONE_PASS = {"predictions": "online"}  # as every config was up to 0.2.0
+_RENAMED = {  # in format 3 of a saved Adapter
+    "prepared.witnesses.": "prepared.reference.",
+    "prepared.public.sensitivities.": "prepared.public.margin_scales.",
+}
+
+
+def _as_it_began(origin: str | None) -> Json:
+    """Up to 0.2.0 a recipe was one gradient phase, and it was not recorded which step sizes had been left open."""
+    choice = {"origin": origin or "as the run began", "fields": None}
+    return {"recipe_version": 1, "phases": None, "choice": choice}
+
 
 def statement(stored: Json | None) -> Json | None:
     """Only 0.1.0's have no `caveats`. 0.2.0 put the last stage's figures before the history's."""
@@ -27,7 +39,10 @@ def statement(stored: Json | None) -> Json | None:
 
 
 def results(stored: Json) -> Json:
-    return stored | {"privacy": statement(stored["privacy"])}
+    config = {name: value for name, value in stored["config"].items() if name != "method"}
+    method = dict(stored["config"]["method"])
+    config = {"public_data": method.pop("fisher_data", None), **_ONE_PASS, **config, "method": method}
+    return _ONE_PASS | {"phases": None} | stored | {"privacy": statement(stored["privacy"]), "config": config}
 
 
 def export_stages(stored: Json) -> tuple[Json, ...]:
@@ -50,22 +65,22 @@ def identity(stored: Json, data_sets_own: str) -> Json:
 
     0.1.0 did not record the classes that a data set brought, and knew only of ImageNet-R's.
     """
-    fields = Config().flat() | renamed(stored)
+    fields = Config().flat() | _ONE_PASS | _as_it_began(None) | renamed(stored)
     was_masked = re.search(r"(^|[/:])imagenet[-_ ]?r(:[\d.]+)?/*$", fields["data.source"], re.IGNORECASE)
     return fields | {"data.classes": fields["data.classes"] or (data_sets_own if was_masked else "all")}
 
 
 def progress(stored: Json) -> Json:
-    """Format 1 is 0.1.0's, and has no checksum."""
-    return {"short_tails": stored["format_version"] == 1} | stored
+    """Format 1 is 0.1.0's, and has no checksum. Up to format 2 every step was a prediction."""
+    return {"short_tails": stored["format_version"] == 1, "predicted": stored["step"]} | stored
 
 
-def numbered_cohorts(leaves: Arrays, names: Sequence[Sequence[str]]) -> Iterator[Arrays]:
-    """A checkpoint of format 1 numbered its leaves, in the order of each trial's `names`."""
-    in_order, trial = iter([leaves[str(number)] for number in range(len(leaves))]), 0
-    while trial < len(names):
-        yield (cohort := {name: next(in_order) for name in names[trial]})
-        trial += len(cohort[names[trial][0]])
+def numbered_cohorts(leaves: Arrays, like: Sequence[Arrays]) -> Iterator[Arrays]:
+    """A checkpoint of format 1 numbered its leaves, in the order of `like`'s. Its noise had another generator."""
+    in_order = iter([leaves[str(number)] for number in range(len(leaves))])
+    for names in like:
+        cohort = {name: next(in_order) for name in names}
+        yield {name: leaf for name, leaf in cohort.items() if not name.startswith("noise.")}
 
 
 def saved_adapter(version: int, about: Json, arrays: Arrays, digest: str) -> tuple[Json, Arrays]:
@@ -74,6 +89,11 @@ def saved_adapter(version: int, about: Json, arrays: Arrays, digest: str) -> tup
     Format 1 had no checksum, no counts, and a leading axis of length 1 on the state.
     """
     about = {"lineage": {digest[:16]: 1}} | about
+    if version > 2:
+        return about, arrays
+    about |= _as_it_began(about["origin"]) | {"settings": _ONE_PASS | about["settings"]}
+    for before, now in _RENAMED.items():
+        arrays = {name.replace(before, now): array for name, array in arrays.items()}
     if version > 1:
         return about, arrays
     if not all(np.isfinite(array).all() for array in arrays.values()):

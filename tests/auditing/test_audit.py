@@ -4,18 +4,19 @@ import numpy as np
 import pytest
 
 from dptta_jax import audit
-from dptta_jax.auditing.attack import attack
+from dptta_jax.auditing.attack import attack, attack_recipe
 from dptta_jax.auditing.canaries import worst_case_game
 from dptta_jax.auditing.verdict import claimed_epsilon, is_violation
-from dptta_jax.config.recipe import make_recipe
-from dptta_jax.config.schema import Config
+from dptta_jax.engine import engine, queries
 from dptta_jax.methods.registry import METHODS
 from dptta_jax.privacy import clipping, keys, noise
+from tests import helpers
+from tests.helpers import resolved
 
 
 def audited(runs, **fields):
-    recipe = make_recipe(Config().updated({"learning_rate": 0.1, "clip_norm": 0.5} | fields), 10)
-    return attack(worst_case_game(recipe), recipe, runs), claimed_epsilon(recipe)
+    recipe = resolved({"learning_rate": 0.1, "clip_norm": 0.5, "public_data": "photos"} | fields)
+    return attack(worst_case_game(recipe, 10), recipe, runs), claimed_epsilon(recipe)
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +78,29 @@ def test_catches_a_planted_fault(monkeypatch, plant):
     plant(monkeypatch)
     kind = "correlated" if plant is correlated_without_its_scale else "independent"
     assert is_violation(*audited(2000, epsilon=5, noise=kind))
+
+
+def an_unpaid_round(patch):
+    schedule = engine.schedule
+    patch.setattr(engine, "schedule", lambda *given: [[*rounds, rounds[0]] for rounds in schedule(*given)])
+
+
+def a_rounds_noise_replayed(patch):
+    patch.setattr(
+        engine, "released", lambda total, slots, key, sigma: (*queries.released(total, slots, key, sigma)[:2], key)
+    )
+
+
+@pytest.mark.parametrize(
+    ("predictions", "plant"),
+    [("final", None), ("online", None), ("final", an_unpaid_round), ("final", a_rounds_noise_replayed)],
+)
+def test_rule_12_a_whole_recipe_keeps_its_claim_and_a_planted_fault_is_caught(tiny, monkeypatch, predictions, plant):
+    fields = {"method.name": "tests.engine.recipes:everything", "noise": "correlated", "predictions": predictions}
+    recipe = helpers.plan(tiny | fields).recipe
+    plant and plant(monkeypatch)
+    finding, claim = attack_recipe(recipe, 16, 4000), claimed_epsilon(recipe)
+    assert is_violation(finding, claim) == bool(plant) and finding.gdp_estimate > 0.6 * claim
 
 
 def test_the_command_attacks_real_images_too_and_fails_on_a_violation(monkeypatch, capsys, tiny):

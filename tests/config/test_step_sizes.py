@@ -1,4 +1,5 @@
 import dataclasses
+from unittest import mock
 
 import jax
 import numpy as np
@@ -9,23 +10,31 @@ from dptta_jax import Adapter, UserError
 from dptta_jax.adapt.modes import MODES
 from dptta_jax.calibration.gradient_norms import GradientNorms, gradient_norms
 from dptta_jax.calibration.public import in_batches
-from dptta_jax.config.recipe import Survey, make_recipe
 from dptta_jax.config.schema import Config
 from dptta_jax.config.step_sizes import step_sizes
-from dptta_jax.health import assessment as health
 from dptta_jax.methods.entropies import entropy, margin
 from dptta_jax.methods.records import Objective
 from dptta_jax.methods.registry import METHODS
 from dptta_jax.models.hub import PAPER_MODEL
 from dptta_jax.running.plan import Planner
-from tests.helpers import TOY, TOY_CLASSIFIER, TOY_NAMES, TOY_PARAMS, random_images, toy_logits, toy_predict
+from tests.helpers import (
+    TOY,
+    TOY_CLASSIFIER,
+    TOY_NAMES,
+    TOY_PARAMS,
+    random_images,
+    resolved,
+    toy_logits,
+    toy_predict,
+    write_timm_model,
+)
 
 NORMS, TENT = GradientNorms(50.0, 8.0, 38_400), Objective(entropy)
 
 
 def recipe(measured=NORMS, **fields):
-    config = Config().updated({"model": "mine", "data.source": "folder"} | fields)
-    return make_recipe(config, 1000, survey=Survey(lambda _: measured, True, True))
+    with mock.patch("dptta_jax.config.resolve.gradient_norms", lambda *_: measured):
+        return resolved({"model": "mine"} | fields, dataclasses.replace(TOY_CLASSIFIER))
 
 
 def sizes(steps, objective=TENT, measured=NORMS, **fields):
@@ -37,16 +46,17 @@ def sizes(steps, objective=TENT, measured=NORMS, **fields):
 def test_every_method_and_mode_gets_step_sizes_and_reasons(name, mode):
     found = recipe(**{"method.name": name}, mode=mode, public_data="photos")
     assert found.config.learning_rate > 0 and (found.config.clip_norm is None) == (mode == "plain")
-    assert found.origin.startswith("auto: limited by") and not found.is_borrowed
+    assert found.choice.origin.startswith("auto: limited by") and not found.choice.is_borrowed
 
 
 @pytest.mark.parametrize("noise", ["independent", "correlated"])
 @pytest.mark.parametrize(("steps", "batch", "clip"), [(100, 16, None), (1000, 64, 100.0)])
 def test_the_noise_that_piles_up_moves_the_margin_by_the_same_amount(noise, steps, batch, clip):
     rate, used, reasons = sizes(steps, noise=noise, noise_multiplier=30, batch_size=batch, clip_norm=clip)
-    hyper = recipe(learning_rate=rate, clip_norm=used, noise_multiplier=30).hyper
+    found = recipe(learning_rate=rate, clip_norm=used, noise_multiplier=30, noise=noise, batch_size=batch)
+    found = dataclasses.replace(found, span=found.span._replace(epoch=steps))
     assert used == (clip or 2.0) and "noise" in reasons
-    assert health.piled_up_noise(TENT, hyper, batch, noise, steps, steps) * 50 == pytest.approx(2.5, rel=0.05)
+    assert found.piled_up_noise(steps) * 50 == pytest.approx(2.5, rel=0.05)
 
 
 def test_it_is_capped_without_noise_and_on_a_calm_model_and_follows_the_optimizer():
@@ -60,8 +70,9 @@ def test_it_is_capped_without_noise_and_on_a_calm_model_and_follows_the_optimize
 
 
 def test_it_replaces_another_models_preset_and_no_other():
-    assert recipe(model=PAPER_MODEL).origin == "from the paper's presets"
-    assert recipe(model=PAPER_MODEL, learning_rate="auto").by_rule and recipe(model=PAPER_MODEL, image_size=112).by_rule
+    assert recipe(model=PAPER_MODEL).choice.origin == "from the paper's presets"
+    for fields in ({"learning_rate": "auto"}, {"image_size": 112}):
+        assert recipe(model=PAPER_MODEL, **fields).choice.origin.startswith("auto:")
     assert recipe(learning_rate=0.3).hyper[:2] == (0.3, 0.1)
     with pytest.raises(UserError, match="learning_rate must be auto, or a finite number"):
         recipe(learning_rate="automatic")
@@ -83,19 +94,15 @@ def test_a_predict_of_your_own_needs_public_images_for_it():
         Adapter(predict=toy_predict, params=TOY_PARAMS, adapts=TOY_NAMES, learning_rate="auto")
 
 
-def test_it_reads_no_private_image_and_a_stored_run_keeps_its_step_sizes(tiny, monkeypatch):
+def test_it_reads_no_private_image_and_a_stored_run_keeps_its_step_sizes(tiny, tmp_path, monkeypatch):
     def measure(network, objective, params, image, public):
         assert public is None
         return NORMS
 
-    monkeypatch.setattr("dptta_jax.build.gradient_norms", measure)
-    config = Config().updated(tiny | {"learning_rate": None, "clip_norm": None})
+    monkeypatch.setattr("dptta_jax.config.resolve.gradient_norms", measure)
+    config = Config().updated(tiny | {"model": write_timm_model(tmp_path), "learning_rate": None, "clip_norm": None})
     fresh = Planner().trial(config)
-    rate, clip = fresh.recipe.hyper[:2]
-
-    def resumed(rate, clip):
-        return Planner([fresh.identity | {"learning_rate": rate, "clip_norm": clip}]).trial(config).recipe.hyper[:2]
-
-    assert resumed(0.05, 0.1) == (0.05, 0.1) != (rate, clip)  # the paper's, which release 0.1.0 borrowed
-    assert resumed(1.05 * rate, clip) == (1.05 * rate, clip)
-    assert resumed(3 * rate, clip) == (rate, clip)  # another job, which the manifest then refuses
+    monkeypatch.setattr("dptta_jax.config.resolve.step_sizes", lambda *_: pytest.fail("It was planned again."))
+    stored = fresh.identity | {"learning_rate": 3 * fresh.config.learning_rate, "clip_norm": 0.1}
+    resumed = Planner({"": stored}).trial(config)
+    assert resumed.identity == stored != fresh.identity

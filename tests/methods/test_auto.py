@@ -8,10 +8,10 @@ from safetensors.numpy import load_file
 from dptta_jax import Adapter, UserError
 from dptta_jax.adapt import guard
 from dptta_jax.adapt.adaptation import Current
-from dptta_jax.config.recipe import Survey, make_recipe
-from dptta_jax.config.schema import Config
-from dptta_jax.methods.auto.gradient import Calibration, Tiers, auto, shares, slope
+from dptta_jax.classifier import Classifier
+from dptta_jax.methods.auto.gradient import Calibration, Tiers, coarse_to_fine, shares, slope
 from dptta_jax.methods.records import Method
+from dptta_jax.models.loading import load_model
 from tests import helpers
 from tests.helpers import TOY, TOY_NAMES, TOY_PARAMS, Driver, random_images, toy_method, toy_predict
 
@@ -27,7 +27,9 @@ def guarded_tent():
 def stretch_matrix(travelled):
     def stretch(vector):
         tensors = {"a.weight": vector[:5], "b.weight": vector[5:8], "b.bias": vector[8:]}
-        found = auto(10).objective.preconditioner.apply(tensors, Calibration(SCALES, Tiers(1.0, 1.0, 1.0)), travelled)
+        found = coarse_to_fine().objective.preconditioner.apply(
+            tensors, Calibration(SCALES, Tiers(1.0, 1.0, 1.0)), travelled
+        )
         return jax.numpy.concatenate([found[name] for name in tensors])
 
     return jax.vmap(stretch)(np.eye(11, dtype=np.float32))
@@ -55,7 +57,7 @@ def test_its_slope_ignores_the_logits_spread_and_leads_an_unsure_answer_away_fro
 
 
 @pytest.mark.parametrize(("batch", "steps"), [(8, 16), (16, 8), (48, 3)])
-def test_the_witnesses_take_turns_and_a_method_reads_their_mean_as_the_blank(batch, steps):
+def test_the_guards_images_take_turns_and_a_method_reads_their_mean_as_the_blank(batch, steps):
     run, theta = Driver(guarded_tent(), "dp", batch=batch, microbatch=batch, devices=1), TOY.source + 0.1
     run.start(rate=0.0)
     source = run.learner.watch.logits
@@ -68,7 +70,7 @@ def test_the_witnesses_take_turns_and_a_method_reads_their_mean_as_the_blank(bat
     assert (before == source).all(1).any() and not (run.learner.watch.logits == source).all(1).any()
 
 
-def test_likeness_falls_for_a_collapse_and_for_noise_but_not_for_confidence():
+def test_similarity_falls_for_a_collapse_and_for_noise_but_not_for_confidence():
     source, noise = RNG.standard_normal((2, 8, 100))
     assert guard.similarity(source, 5 * source + 3) == pytest.approx(1, rel=1e-4)
     assert guard.similarity(source, source + noise) > 2 * guard.LEAST_SIMILARITY
@@ -95,18 +97,19 @@ def test_rule_9_the_guard_rolls_back_on_theta_alone_whatever_the_stream_shows(mo
 
 
 @pytest.mark.parametrize(
-    ("fields", "survey", "expected"),
+    ("classes", "patch", "fields", "expected"),
     [
-        ({}, Survey(None, True, True), True),
-        ({}, Survey(None, True, False), False),  # photos say nothing of what a model of scans expects
-        ({"public_data": "scans"}, Survey(None, True, False), True),
-        ({"public_data": "scans"}, Survey(), False),
-        ({"equaliser": False}, Survey(None, True, True), False),
+        (1000, 8, {}, True),
+        (4, 8, {}, False),  # photos say nothing of what a model of scans expects
+        (4, 8, {"public_data": "scans"}, True),
+        (4, 1, {"public_data": "scans"}, False),
+        (1000, 8, {"equaliser": False}, False),
     ],
 )
-def test_it_has_the_equaliser_where_the_models_kind_of_image_is_known(fields, survey, expected):
-    config = Config().updated({"method.name": "auto", "model": "mine", "data.source": "folder"} | fields)
-    assert make_recipe(config, 10, survey=survey).config.equaliser is expected
+def test_it_has_the_equaliser_where_the_models_kind_of_image_is_known(tmp_path, classes, patch, fields, expected):
+    model = load_model(str(helpers.write_timm_model(tmp_path, classes=classes, patch_size=patch)))
+    recipe = helpers.resolved({"method.name": "auto", "adapts": None} | fields, Classifier.of(model))
+    assert recipe.config.equaliser is expected and bool(recipe.method.objective.parts) is expected
 
 
 def test_an_adapter_needs_only_epsilon_and_its_export_and_its_save_answer_as_it_does(tiny_model, tmp_path):

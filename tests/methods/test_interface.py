@@ -8,15 +8,13 @@ import pytest
 
 from dptta_jax import Method, Objective, UserError
 from dptta_jax.adapt.dynamics import Dynamics, dynamics_of
-from dptta_jax.build import check
 from dptta_jax.classifier import Classifier, chosen_tensors
-from dptta_jax.config.schema import Config
 from dptta_jax.methods.entropies import entropy
 from dptta_jax.methods.registry import make_method
 from dptta_jax.models.loading import load_model
 from dptta_jax.privacy.strategies import FOR_MOMENTUM, FOR_PLAIN_SGD
 from tests import helpers
-from tests.helpers import ROOT, TOY, TOY_CLASSIFIER, TOY_NAMES, Driver, random_images, shared_driver, toy_logits
+from tests.helpers import ROOT, TOY, Driver, random_images, shared_driver, toy_logits
 
 IMAGES = random_images(8)
 
@@ -111,7 +109,7 @@ def test_roid_weighs_by_the_whole_batch_outside_dp():
 
 
 def checked(method):
-    check(TOY_CLASSIFIER, Config().updated({"adapts": TOY_NAMES}), method)
+    return helpers.resolved({"learning_rate": 0.1, "clip_norm": 1.0}, own=method)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +133,7 @@ def test_a_method_that_learns_only_from_very_confident_images_or_after_a_step_is
         return jnp.square(example.output.features - example.teacher(example.image).features).sum()
 
     for method in (example("fixmatch", threshold=0.999), Method(Objective(example_loss=distance))):
-        assert checked(method) is None
+        assert checked(method).method.objective.example_loss is method.objective.example_loss
 
 
 @pytest.mark.parametrize("name", ["fixmatch", "mean_teacher", "adam"])
@@ -146,21 +144,6 @@ def test_the_examples_run_from_the_command_line(tmp_path, tiny, name):
     source = helpers.load_file(tiny["model"] / "model.safetensors")
     moved = {n for n, v in helpers.load_file(tmp_path / "model/model.safetensors").items() if (v != source[n]).any()}
     assert "blocks.0.norm1.weight" in moved and ("norm.bias" in moved) == (name != "adam")
-
-
-def test_a_users_function_that_takes_an_anchor_still_gets_one(tmp_path):
-    (tmp_path / "old.py").write_text(
-        "from dptta_jax import Method, Objective\n"
-        "def old(num_classes, anchor=None):\n"
-        "    def penalty(now):\n"
-        "        return sum((anchor.fisher[n] * (v - anchor.source[n] - 1) ** 2).sum() for n, v in now.items())\n"
-        "    return Method(Objective(lambda logits: -logits.max(), penalty=penalty))\n"
-    )
-    run = Driver(make_method(f"{tmp_path}/old.py:old", 10), "plain").start(rate=1.0)
-    run.step(IMAGES, np.zeros(8, bool))
-    fisher = np.concatenate([run.adaptation.prepared.public.fisher[name] for name in TOY.names])
-    np.testing.assert_allclose(run.learner.theta - TOY.source, 2 * fisher, atol=1e-6)
-    assert fisher.any()
 
 
 def test_adapts_takes_groups_patterns_and_a_checkpoints_own_names(tmp_path):

@@ -6,19 +6,22 @@ import signal
 
 import pytest
 
-from dptta_jax.running import loop
+from dptta_jax.running import one_pass, phased
 from dptta_jax.running.stopping import Stopped
 
 
 @contextlib.contextmanager
 def signalled_at(step, number=signal.SIGTERM):
-    put_batch, steps = loop.put_batch, iter(range(1, 1000))
+    read_batches, steps = phased.read_batches, iter(range(1, 1000))
 
-    def put_and_signal(*given):
-        if next(steps) == step:
-            os.kill(os.getpid(), number)
-        return put_batch(*given)
+    def read_and_signal(*given, **options):
+        with contextlib.closing(read_batches(*given, **options)) as batches:
+            for arrivals in batches:
+                if next(steps) == step:
+                    os.kill(os.getpid(), number)
+                yield arrivals
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(loop, "put_batch", put_and_signal)
+        for driver in (one_pass, phased):
+            patch.setattr(driver, "read_batches", read_and_signal)
         yield

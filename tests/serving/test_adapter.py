@@ -149,14 +149,17 @@ def test_rules_5_and_6_a_saved_adapter_has_no_noise_state_and_each_restore_has_n
     adapter.save(tmp_path)
     saved = load_file(tmp_path / "adapter.safetensors")
     assert set(saved) == {f"learner.{name}" for name in ("theta", "optimizer.trace", "last_update", "steps")}
-    noise, stored = adapter._session.desk.books().at.state.noise, b"".join(map(Path.read_bytes, tmp_path.iterdir()))
+    noise, stored = (
+        adapter._session.desk.books().at.state.gradient.noise,
+        b"".join(map(Path.read_bytes, tmp_path.iterdir())),
+    )
     for secret in (np.uint32([0xABCDEF12, 0x3456789A]), np.ravel(noise.key), np.ravel(noise.buffers)):
         assert secret.all() and not any(
             form in stored for word in secret for form in (word.tobytes(), str(word).encode())
         )
     first, second = Adapter.restore(tmp_path), Adapter.restore(tmp_path)
     assert np.array_equal(theta(first), theta(adapter)) and first.privacy == adapter.privacy
-    assert not first._session.desk.books().at.state.noise.buffers.any()
+    assert not first._session.desk.books().at.state.gradient.noise.buffers.any()
     first(IMAGES[:8]), second(IMAGES[:8])
     assert not np.allclose(theta(first), theta(second))
     with pytest.raises(TypeError, match="same noise"):

@@ -122,14 +122,17 @@ def test_rule_6_the_noise_of_an_interrupted_call_is_not_used_again(monkeypatch):
     online = adapter._session.online
 
     def submit_and_interrupt(at, images):
-        unseen.append(type(online).submit(online, at, images)[0].state.learner.theta)
+        unseen.append(type(online).submit(online, at, images)[0].state.gradient.learner.theta)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(online, "submit", submit_and_interrupt)
         adapter(IMAGES[1:8])
     adapter(IMAGES[1:8])
-    assert adapter.counts["steps"] == 1 and (adapter._session.desk.books().at.state.learner.theta != unseen[0]).all()
+    assert (
+        adapter.counts["steps"] == 1
+        and (adapter._session.desk.books().at.state.gradient.learner.theta != unseen[0]).all()
+    )
 
 
 def test_calls_that_wait_together_share_a_pass_and_in_dp_no_image_is_kept(monkeypatch):
@@ -144,7 +147,13 @@ def test_calls_that_wait_together_share_a_pass_and_in_dp_no_image_is_kept(monkey
                 threading.Event().wait(0.01)
         np.testing.assert_allclose(np.concatenate([answer.result() for answer in answers]), expected[:5], atol=1e-4)
     books = session.desk.books()
-    assert sizes == [5] and adapter.pending == 5 and books.at.waiting.shape == (12,) and not books.answers
+    assert (
+        sizes == [5]
+        and adapter.pending == 5
+        and books.at.state.total.shape == (12,)
+        and not books.at.waiting
+        and not books.answers
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -1,11 +1,11 @@
-"""The recommended recipe: entropy, learnt from coarse to fine, with a pull and a guard.
+"""The gradient phase: entropy, learnt from coarse to fine, with a pull and a guard.
 
 Noise harms in every direction that it is added in, and a short stream can pay for few. So the first steps move one
 number, a factor on all the early norms' scales; later ones a factor for each norm; and the last every value.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,7 @@ from dptta_jax.output import Output
 
 Tensors = dict[str, jax.Array]
 
-FIELDS: dict[str, Any] = {"batch_size": 16, "noise": "correlated"}  # of the config: the rest of the recipe
-_PULL = 0.001
+_PULL, _NO_MOMENTUM = 0.001, optax.identity()
 _SURE = 0.5  # a prediction less confident than this counts in proportion
 _MANY_CLASSES = 100  # with fewer, the spread of the logits is itself a measure of confidence, and a blank favours some
 _SPREAD = 1.5  # the standard deviation that the logits are scaled to
@@ -36,14 +35,14 @@ class Tiers(NamedTuple):
 
 class Calibration(NamedTuple):
     scales: Tensors  # at their source values
-    sensitivities: Tiers  # the length of the margin's gradient in each tier's own terms
+    margin_scales: Tiers  # the length of the margin's gradient in each tier's own terms
 
 
-def auto(num_classes: int) -> Method:
+def coarse_to_fine() -> Method:
     objective = Objective(
         adapts=early_norms,
         example_loss=_loss,
-        optimizer=optax.identity(),
+        optimizer=_NO_MOMENTUM,
         prepare=_calibrate,
         pull=_PULL,
         needs_public_data=False,
@@ -83,12 +82,12 @@ def _unit(vector: jax.Array) -> jax.Array:
 def _calibrate(public: Public) -> Calibration:
     scales = {name: x for name, x in public.adapted.items() if x.ndim == 1 and name.endswith(("weight", "scale"))}
 
-    def sensitivities(model: Callable[..., Output], image: jax.Array) -> Tiers:
+    def margin_scales(model: Callable[..., Output], image: jax.Array) -> Tiers:
         gradient = jax.grad(lambda adapted: margin(model(image, adapted).logits))(public.adapted)
         factors = jnp.array([(gradient[name] * scale).sum() for name, scale in scales.items()])
         return Tiers(jnp.abs(factors.sum()), jnp.linalg.norm(factors), optax.tree.norm(gradient))
 
-    return Calibration(scales, Tiers(*np.float32(public.mean(sensitivities, FEW)).clip(LEAST_MARGIN_SCALE)))
+    return Calibration(scales, Tiers(*np.float32(public.mean(margin_scales, FEW)).clip(LEAST_MARGIN_SCALE)))
 
 
 def shares(travelled: jax.Array) -> Tiers:
@@ -99,10 +98,10 @@ def shares(travelled: jax.Array) -> Tiers:
 
 
 def _precondition(tensors: Tensors, calibration: Calibration, travelled: jax.Array) -> Tensors:
-    scales, sensitivities = calibration
+    scales, margin_scales = calibration
     if not scales:
-        return optax.tree.scale(1 / sensitivities.values, tensors)
-    weights = Tiers(*(jnp.sqrt(share) / s for share, s in zip(shares(travelled), sensitivities, strict=True)))
+        return optax.tree.scale(1 / margin_scales.values, tensors)
+    weights = Tiers(*(jnp.sqrt(share) / s for share, s in zip(shares(travelled), margin_scales, strict=True)))
     factors = {name: (tensors[name] * scale).sum() for name, scale in scales.items()}
     common = weights.common * sum(factors.values()) / (optax.tree.norm(scales) + 1e-12)
     preconditioned = optax.tree.scale(weights.values, tensors)
