@@ -6,6 +6,7 @@ import numpy as np
 
 from dptta_jax.data.catalog import Domain
 from dptta_jax.data.copies import distinct_files, first_copies, first_of
+from dptta_jax.data.labels.classes import as_number
 from dptta_jax.data.order import PADDING, Stream
 from dptta_jax.errors import UserError
 
@@ -38,13 +39,14 @@ def photo_numbers(stream: Stream) -> np.ndarray:
 def most_images_of_one_id(stream: Stream) -> tuple[int, str] | None:
     """The most images that one id has in the stream, and that id; None without `data.ids`.
 
-    An image that is shown again counts once, since repeats are paid for apart. Letter case does not part two ids.
+    An image that is shown again counts once, since repeats are paid for apart. P1 is p1, and 7.0 is 007.
     """
     ids = [name for domain in _domains(stream) for name in domain.ids or ()]
     if not ids:
         return None
     first, real = dict[str, int](), stream.visit != PADDING
-    owners = _per_slot(stream, np.array([first.setdefault(name.casefold(), n) for n, name in enumerate(ids)]))
+    keys = (name.casefold() if (number := as_number(name)) is None else str(number) for name in ids)
+    owners = _per_slot(stream, np.array([first.setdefault(key, place) for place, key in enumerate(keys)]))
     counts = np.bincount(np.unique(np.stack([owners[real], image_numbers(stream)[real]], 1), axis=0)[:, 0])
     return int(counts.max()), ids[counts.argmax()]
 

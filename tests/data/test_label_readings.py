@@ -176,6 +176,10 @@ def test_ids_say_whose_each_image_is(stream, files, text, options):
     assert identity.most_images_of_one_id(arrange(found.visits[:1], 4, limit=1))[0] == 1
 
 
+def test_a_number_is_one_id_however_it_is_written(stream):
+    assert identity.most_images_of_one_id(stream(ABC, "file,who\na,007\nb,7.0\nc,7\n", ids="who")) == (3, "007")
+
+
 @pytest.mark.parametrize(
     ("text", "ids", "message"),
     [

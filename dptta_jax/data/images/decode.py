@@ -42,6 +42,8 @@ def _formats() -> tuple[str, ...]:
     with contextlib.suppress(ImportError):
         importlib.import_module("pillow_heif").register_heif_opener()
     Image.init()
+    # malloc would keep smaller blocks for each thread, long after a large image is freed.
+    Image.core.set_block_size(max(Image.core.get_block_size(), 64 * 2**20))
     # Decoders log tracebacks and a file's tags. What is wrong with an image is reported once, as a `BadImage`.
     for logger in ("pydicom", "pydicom.pixels.decoders.base", "tifffile", "imagecodecs", "PIL.TiffImagePlugin"):
         logging.getLogger(logger).addFilter(lambda _: not getattr(_this_thread, "decoding", False))

@@ -85,7 +85,7 @@ def to_8_bits(pixels: np.ndarray, depth: Depth, white_level: int | None) -> Imag
         levels[top : top + rows] = np.rint(pixels[top : top + rows].astype(np.float32).clip(0, white) * (255 / white))
     if depth.inverted:
         levels[..., :colours] ^= 255
-    return Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
+    return Image.fromarray(levels[..., 0] if pixels.shape[2] == 1 else levels)
 
 
 def _white(pixels: np.ndarray, depth: Depth, white_level: int | None) -> float:

@@ -81,7 +81,8 @@ def _window(header: Any) -> Any:
     centre, width = _first(header.get("WindowCenter")), _first(header.get("WindowWidth"))
     if centre is None or width is None or width <= 0:
         return None
-    function, window = str(header.get("VOILUTFunction")).upper(), pydicom.Dataset()
+    function = str(header.get("VOILUTFunction")).upper()
+    window: Any = pydicom.Dataset()
     if function not in ("SIGMOID", "LINEAR_EXACT"):  # the usual function is for whole numbers
         function = "LINEAR_EXACT" if width < 1 or "BitsStored" not in header else "LINEAR"
     window.update({"WindowCenter": centre, "WindowWidth": width, "VOILUTFunction": function})

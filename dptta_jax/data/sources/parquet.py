@@ -123,7 +123,7 @@ def _columns(path: Path, options: LabelOptions) -> tuple[str, str | None, Sequen
 
 
 def _values(paths: Sequence[Path], column: str | None) -> list[Any]:
-    values = []
+    values: list[Any] = []
     for path in paths:
         with _opened(path) as file:
             values += file.read([column])[column].to_pylist() if column else [None] * file.metadata.num_rows
