@@ -45,14 +45,14 @@ _RATES = Rule("a list of numbers above 0, such as 0.01,0.1", is_text=True)
 
 # fmt: off
 class DataConfig(Record, frozen=True):
-    source: str = option("demo", TEXT, "demo, demo:tuning, a falias (ImageNet-C, CIFAR-C, your own) or tfds:NAME.")
+    source: str = option("demo", TEXT, "demo, demo:tuning, a folder (ImageNet-C, CIFAR-C, your own) or tfds:NAME.")
     corruptions: str = option("all", TEXT, "all, tuning (the held-out data), or a list such as fog,clean,snow.")
     severity: int = option(5, whole(1, 5), "Of the corruptions.")
-    domains: str | None = option(None, TEXT, "Takes your falias's subfaliass as domains: all, or a list such as a,b.")
-    labels: str = option("auto", TEXT, "faliass, none, or a table of files and labels. auto: faliass, if classes.")
+    domains: str | None = option(None, TEXT, "Takes your folder's subfolders as domains: all, or a list such as a,b.")
+    labels: str = option("auto", TEXT, "folders, none, or a table of files and labels. auto: folders, if classes.")
     classes: str | None = option(
         None, TEXT, "The classes in play: all, imagenet_r, imagenet_a, or a list. Unset: the data set's.")
-    clean: str | None = option(None, TEXT, "The source of the domain `clean`, such as ImageNet's validation falias.")
+    clean: str | None = option(None, TEXT, "The source of the domain `clean`, such as ImageNet's validation folder.")
     generate: bool = option(False, FLAG, "Generates ImageNet-C's corruptions on a source of clean images.")
     tfds_dir: str | None = option(None, TEXT, "Where TFDS data is prepared. Unset: TFDS_DATA_DIR or its own default.")
     limit: int | None = option(None, whole(1), "The most images of each domain.", ORDER)
@@ -65,7 +65,7 @@ class DataConfig(Record, frozen=True):
     label_column: str | None = option(None, TEXT, "The labels file's column of labels: a heading, or a place from 1.")
     allow_absent: bool = option(False, FLAG, "Counts the labels file's rows for absent files, in place of stopping.")
     class_names: str | None = option(
-        None, TEXT, "A file or list of names in the model's order, or sorted for the faliass'. Unset: the model's.")
+        None, TEXT, "A file or list of names in the model's order, or sorted for the folders'. Unset: the model's.")
     white_level: int | None = option(
         None, whole(1, 2**31 - 1), "The value of white in deep images that do not declare it: 4095 for 12 bits.")
 
@@ -121,7 +121,7 @@ class Config(Record, frozen=True):
     tuning_rates: str | None = option(
         None, _RATES, "A sweep first tries each as η on the tuning data, and then uses the best.", PER_TRIAL)
     tuning_data: str | None = option(
-        None, TEXT, "A labelled public falias for tuning_rates. Unset: the source's tuning corruptions.", PER_TRIAL)
+        None, TEXT, "A labelled public folder for tuning_rates. Unset: the source's tuning corruptions.", PER_TRIAL)
     presets: str | None = option(
         None, TEXT, "A CSV of presets, as a tuning sweep writes. Unset: the built-in ones.", PER_TRIAL, OPERATIONAL)
     public_data: str | None = option(
@@ -131,7 +131,7 @@ class Config(Record, frozen=True):
     dtype: str = option(
         "float32", one_of(("float32", "bfloat16")), "Of the matmuls. Norms, clipping and noise are float32.")
     model: str | None = option(
-        None, TEXT, "A hub id, a falias, or demo. Unset: demo for demo data, else the paper's ViT-B/16.")
+        None, TEXT, "A hub id, a folder, or demo. Unset: demo for demo data, else the paper's ViT-B/16.")
     image_size: int | None = option(None, whole(1), "Run the model at another input size. Unset: its own.")
     export_model: bool | None = option(
         None, FLAG, "Whether to write model/. Unset: yes for a run, no for a sweep.", PER_TRIAL, OPERATIONAL)
