@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +21,34 @@ def checkpoint_folder(model: str) -> Path:
 
 
 def find_file(model: str, file: str) -> Path | None:
-    """None if the checkpoint lacks it, or if the hub is out of reach and the cache lacks it."""
+    """None only if the checkpoint is known to lack it. A hub that does not answer proves nothing, and is an error."""
     path = checkpoint_folder(model) / file
     if not path.is_file() and not _local_folder(model):
-        import huggingface_hub.errors
-
-        with _explained(model), contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
-            huggingface_hub.hf_hub_download(model, file, revision=path.parent.name)  # from the config's own commit
+        _fetch(model, path)
     return path if path.is_file() else None
+
+
+def _fetch(model: str, path: Path) -> None:
+    """From the config's own commit. What a commit lacks it lacks for good, so the cache's record of that holds."""
+    import huggingface_hub.errors
+
+    commit = path.parent.name
+    record = path.parents[2] / ".no_exist" / commit / path.name
+    if record.exists():
+        return
+    try:
+        huggingface_hub.hf_hub_download(model, path.name, revision=commit)
+    except Exception as error:  # the client's failures have no common base
+        # A mirror gives a plain 404. One for a hidden repository or a lost commit has a class of its own.
+        not_found = (huggingface_hub.errors.RemoteEntryNotFoundError, huggingface_hub.errors.HfHubHTTPError)
+        if _reason(error) != "HTTP 404" or type(_answer(error)) not in not_found:
+            raise UserError(
+                f"Cannot tell whether the model {model} has a {path.name}: the hub did not say ({_reason(error)}). "
+                f"Try again with access to the hub. Or, if the cache has all of its files, set model={path.parent}."
+            ) from error
+        with contextlib.suppress(OSError):  # the client keeps no record of a mirror's answer, for use offline
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.touch()
 
 
 def _local_folder(model: str) -> Path | None:
@@ -49,21 +68,23 @@ def _local_folder(model: str) -> Path | None:
 def _snapshot(model: str) -> Path:
     import huggingface_hub
 
-    with _explained(model):
-        return Path(huggingface_hub.hf_hub_download(model, CONFIG)).parent
-
-
-@contextlib.contextmanager
-def _explained(model: str) -> Iterator[None]:
     try:
-        yield
-    except Exception as error:  # the client's failures have no common base
-        answers = [getattr(cause, "response", None) for cause in (error, error.__cause__)]
-        reason = next((f"HTTP {answer.status_code}" for answer in answers if answer is not None), type(error).__name__)
+        return Path(huggingface_hub.hf_hub_download(model, CONFIG)).parent
+    except Exception as error:
         raise UserError(
-            f"Cannot get the model {model}: it is no local folder, and the hub did not give it ({reason}). "
-            "Check the name, your access and the network, or set model to a folder that holds the checkpoint."
+            f"Cannot get the model {model}: it is no local file or folder, and the hub did not give it "
+            f"({_reason(error)}). Check the name, your access and the network, or set model to a local checkpoint."
         ) from error
+
+
+def _answer(error: Exception) -> Any:
+    """The error that holds the hub's answer, if there was one."""
+    return next((each for each in (error, error.__cause__) if getattr(each, "response", None) is not None), None)
+
+
+def _reason(error: Exception) -> str:
+    answer = _answer(error)
+    return f"HTTP {answer.response.status_code}" if answer else type(error.__cause__ or error).__name__
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from dptta_jax.methods.records import all_norms
 from dptta_jax.models.export import export_model
 from dptta_jax.models.loading import load_model
 from dptta_jax.trees import named_leaves
-from tests.models.variants import VARIANTS, Variant, timm_vit, transformers_vit
+from tests.models.variants import VARIANTS, Variant, timm_vit
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 SMALL = Variant(timm_vit(depth=1, preprocessing={"tag": "my_tag"}))
@@ -132,12 +132,3 @@ def test_a_model_that_cannot_be_found_is_refused(tmp_path, monkeypatch):
     for name, message in (("nobody/nothing", "Cannot get the model"), ("/no/such", "no model folder")):
         with pytest.raises(UserError, match=message):
             load_model(name)
-
-
-def test_a_cached_repository_without_a_preprocessor_loads_offline(tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    repository, commit = tmp_path / "models--nobody--cached", "0" * 40
-    Variant(transformers_vit(num_hidden_layers=1)).write(repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    assert "No preprocessor_config.json" in load_model("nobody/cached").layout.notes[0]
