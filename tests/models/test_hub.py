@@ -17,7 +17,9 @@ ABSENT = 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
 
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
-        status, headers = self.server.answer
+        status, headers = (
+            (403, {}) if self.path.endswith("/config.json") else self.server.answer
+        )  # so it is the cache's
         self.send_response(status)
         for name, value in headers.items():
             self.send_header(name, value)
@@ -29,7 +31,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def answer(tmp_path, monkeypatch):
-    """The cache has a config and weights. `answer(status, headers)` is then the hub's to all; `answer()` is offline."""
+    """The cache has a config and weights. `answer(status, headers)` is for the rest; `answer()` is offline."""
     repository = tmp_path / "models--nobody--cached"
     Variant(transformers_vit(num_hidden_layers=1)).write(repository / "snapshots" / COMMIT)
     (repository / "refs").mkdir()
