@@ -21,7 +21,7 @@ from dptta_jax.methods.phases import Recipe
 from dptta_jax.methods.records import Method
 from dptta_jax.methods.registry import METHODS, declared, name_of, own_settings
 from dptta_jax.models.hub import DEMO_MODEL
-from dptta_jax.serving.subjects import Checkpoint, OwnModel
+from dptta_jax.serving.source_models import SourceModel
 
 Adapts = Callable[[str], bool] | str | Sequence[str]
 
@@ -69,9 +69,9 @@ def with_adapts(config: Config, adapts: Adapts | None, names: Sequence[str]) -> 
     return config.updated({"adapts": adapts})
 
 
-def setup_for(subject: Checkpoint | OwnModel, image: Any, own: Own, public: np.ndarray | None = None) -> Setup:
+def setup_for(source: SourceModel, image: Any, own: Own, public: np.ndarray | None = None) -> Setup:
     """`image` is the shape and type of one, if any has been seen. `public` are images that were given in the call."""
-    classifier = subject.classifier(image)
+    classifier = source.classifier(image)
 
     @functools.cache
     def batches(config: Config) -> Batches | None:
@@ -84,7 +84,7 @@ def setup_for(subject: Checkpoint | OwnModel, image: Any, own: Own, public: np.n
         stream = build.public_stream(config.public_data, classifier.model, config.batch_size, config.data)
         return build.batches_of(stream, classifier.model, config.data)
 
-    return Setup(classifier, None, own, batches, subject.class_names)
+    return Setup(classifier, None, own, batches, source.class_names)
 
 
 def adapter_recipe(config: Config, setup: Setup) -> ResolvedRecipe:

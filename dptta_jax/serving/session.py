@@ -19,9 +19,9 @@ from dptta_jax.engine import storing
 from dptta_jax.engine.gradient import GradientPrograms
 from dptta_jax.health import assessment as health
 from dptta_jax.methods.records import Objective
-from dptta_jax.serving.desk import Books, Desk
+from dptta_jax.serving.calls import AdapterState, CallQueue
+from dptta_jax.serving.feeder import Feeder, Position
 from dptta_jax.serving.ledger import Ledger
-from dptta_jax.serving.online import Feeder, Position
 from dptta_jax.serving.saved import Saved
 from dptta_jax.storage.migrations import with_named_fisher
 from dptta_jax.trees import named_leaves
@@ -55,57 +55,57 @@ class Session:
             recipe, build.build_queries(classifier, config, mesh, params), gradient, public
         )
 
-        books = Books(Position(self.engine.start(recipe.noise_key(epoch))))
+        now = AdapterState(Position(self.engine.start(recipe.noise_key(epoch))))
         self._noise_before, self._steps_before = 0.0, 0
         if saved:
-            state, counts = storing.restored(self.engine, books.at.state, saved.arrays), saved.about["counts"]
+            state, counts = storing.restored(self.engine, now.at.state, saved.arrays), saved.about["counts"]
             state = state._replace(at=state.at._replace(steps=counts["steps"]))
-            books = Books(Position(state), counts["images"], counts["repeats"])
-            self._noise_before, self._steps_before = saved.about["piled_up_noise"], _gradient_steps(books)
-        self.online = Feeder(self.engine)
-        self.desk = Desk(self.online, books, ledger, config.max_appearances, self._rekeyed)
+            now = AdapterState(Position(state), counts["images"], counts["repeats"])
+            self._noise_before, self._steps_before = saved.about["piled_up_noise"], _gradient_steps(now)
+        self.feeder = Feeder(self.engine)
+        self.calls = CallQueue(self.feeder, now, ledger, config.max_appearances, self._rekeyed)
 
     def flush(self) -> None:
-        self.desk.change(self._flushed)
+        self.calls.change(self._flushed)
 
-    def to_save(self) -> tuple[Books, dict[str, np.ndarray]]:
+    def to_save(self) -> tuple[AdapterState, dict[str, np.ndarray]]:
         """With the ledger. A query's round may span many saves, so what it has gathered is released first."""
-        return self.desk.books_and_ledger(
-            lambda books: self._flushed(books) if self.engine.query_of(books.at.state) else books
+        return self.calls.current_and_ledger(
+            lambda now: self._flushed(now) if self.engine.query_of(now.at.state) else now
         )
 
     def reset(self) -> None:
-        def at_the_source(books: Books) -> Books:
-            return self.desk.without_pending(books)._replace(at=Position(self.engine.reset(books.at.state)), sample=())
+        def at_the_source(now: AdapterState) -> AdapterState:
+            return self.calls.without_pending(now)._replace(at=Position(self.engine.reset(now.at.state)), sample=())
 
-        self.desk.change(at_the_source)
+        self.calls.change(at_the_source)
         self._noise_before, self._steps_before = 0.0, 0
 
-    def tensors(self, books: Books) -> dict[str, np.ndarray]:
+    def tensors(self, now: AdapterState) -> dict[str, np.ndarray]:
         """All that differ from the source model's."""
-        return {name: np.array(tensor) for name, tensor in self.engine.kept(books.at.state).tensors.items()}
+        return {name: np.array(tensor) for name, tensor in self.engine.kept(now.at.state).tensors.items()}
 
-    def arrays(self, books: Books) -> dict[str, np.ndarray]:
+    def arrays(self, now: AdapterState) -> dict[str, np.ndarray]:
         """All that may be saved. The pending images' slots are free again."""
-        state = books.at.state
+        state = now.at.state
         at = state.at._replace(filled=state.at.filled - state.pending)
         return storing.released_arrays(state._replace(at=at)) | named_leaves(jax.device_get(self._lasting))
 
-    def health(self, books: Books) -> dict[str, Any]:
-        finite, gradient = all(np.isfinite(one).all() for one in self.tensors(books).values()), books.at.state.gradient
-        sample = health.Sample(*map(np.array, zip(*books.sample, strict=True))) if books.sample else health.NO_SAMPLE
+    def health(self, now: AdapterState) -> dict[str, Any]:
+        finite, gradient = all(np.isfinite(one).all() for one in self.tensors(now).values()), now.at.state.gradient
+        sample = health.Sample(*map(np.array, zip(*now.sample, strict=True))) if now.sample else health.NO_SAMPLE
         return health.assess(
-            sample, self.piled_up_noise(books), finite, rollbacks_of(gradient and gradient.learner.watch)
+            sample, self.piled_up_noise(now), finite, rollbacks_of(gradient and gradient.learner.watch)
         )
 
-    def piled_up_noise(self, books: Books) -> float:
+    def piled_up_noise(self, now: AdapterState) -> float:
         """That of earlier noise epochs is independent of this one's, and fades with the pull."""
-        steps = min(max(0, _gradient_steps(books) - self._steps_before), _MOST_STEPS_PILED)
+        steps = min(max(0, _gradient_steps(now) - self._steps_before), _MOST_STEPS_PILED)
         pull = self._recipe.method.objective.pull if self._recipe.method else 0.0
         return math.hypot(self._recipe.piled_up_noise(steps), self._noise_before * (1 - pull) ** steps)
 
-    def _flushed(self, books: Books) -> Books:
-        return books._replace(at=self.online.flush(books.at))
+    def _flushed(self, now: AdapterState) -> AdapterState:
+        return now._replace(at=self.feeder.flush(now.at))
 
     def _rekeyed(self, at: Position) -> Position:
         if self._recipe.config.noise_seed is not None:
@@ -118,8 +118,8 @@ class Session:
         return at._replace(state=state)
 
 
-def _gradient_steps(books: Books) -> int:
-    return int(gradient.learner.steps) if (gradient := books.at.state.gradient) else 0
+def _gradient_steps(now: AdapterState) -> int:
+    return int(gradient.learner.steps) if (gradient := now.at.state.gradient) else 0
 
 
 def _prepared(classifier: Classifier, objective: Objective, saved: Saved) -> Prepared | None:

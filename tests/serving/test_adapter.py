@@ -1,5 +1,6 @@
 import copy
 import gc
+import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -148,9 +149,10 @@ def test_rules_5_and_6_a_saved_adapter_has_no_noise_state_and_each_restore_has_n
     adapter(IMAGES[:11])
     adapter.save(tmp_path)
     saved = load_file(tmp_path / "adapter.safetensors")
+    assert not saved.pop("phases.sum").any() and json.loads(saved.pop("phases.about").tobytes())["at"][3] == 0
     assert set(saved) == {f"learner.{name}" for name in ("theta", "optimizer.trace", "last_update", "steps")}
     noise, stored = (
-        adapter._session.desk.books().at.state.gradient.noise,
+        adapter._model.session.calls.current().at.state.gradient.noise,
         b"".join(map(Path.read_bytes, tmp_path.iterdir())),
     )
     for secret in (np.uint32([0xABCDEF12, 0x3456789A]), np.ravel(noise.key), np.ravel(noise.buffers)):
@@ -159,7 +161,7 @@ def test_rules_5_and_6_a_saved_adapter_has_no_noise_state_and_each_restore_has_n
         )
     first, second = Adapter.restore(tmp_path), Adapter.restore(tmp_path)
     assert np.array_equal(theta(first), theta(adapter)) and first.privacy == adapter.privacy
-    assert not first._session.desk.books().at.state.gradient.noise.buffers.any()
+    assert not first._model.session.calls.current().at.state.gradient.noise.buffers.any()
     first(IMAGES[:8]), second(IMAGES[:8])
     assert not np.allclose(theta(first), theta(second))
     with pytest.raises(TypeError, match="same noise"):
@@ -206,7 +208,7 @@ def test_restore_refuses_what_it_cannot_trust(tmp_path):
         (lambda: Adapter("demo", predict=toy_predict), "either model="),
         (lambda: Adapter("demo", Method(Objective(lambda logits: logits))), "scalar"),
         (lambda: toy(learning_rate=None), "no presets"),
-        (lambda: toy("eata"), "fisher_data"),
+        (lambda: toy("eata"), "public_data"),
         (lambda: Adapter(**OWN, adapts=lambda name: False, **STEPS), "norm.bias"),
     ],
 )

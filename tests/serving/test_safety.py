@@ -119,40 +119,40 @@ def test_a_timeout_while_an_image_is_decoded_is_not_blamed_on_the_image(tiny_mod
 def test_rule_6_the_noise_of_an_interrupted_call_is_not_used_again(monkeypatch):
     adapter, unseen = toy(), []
     adapter(IMAGES[:1])
-    online = adapter._session.online
+    feeder = adapter._model.session.feeder
 
     def submit_and_interrupt(at, images):
-        unseen.append(type(online).submit(online, at, images)[0].state.gradient.learner.theta)
+        unseen.append(type(feeder).submit(feeder, at, images)[0].state.gradient.learner.theta)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(online, "submit", submit_and_interrupt)
+        patch.setattr(feeder, "submit", submit_and_interrupt)
         adapter(IMAGES[1:8])
     adapter(IMAGES[1:8])
     assert (
         adapter.counts["steps"] == 1
-        and (adapter._session.desk.books().at.state.gradient.learner.theta != unseen[0]).all()
+        and (adapter._model.session.calls.current().at.state.gradient.learner.theta != unseen[0]).all()
     )
 
 
 def test_calls_that_wait_together_share_a_pass_and_in_dp_no_image_is_kept(monkeypatch):
     adapter, sizes = toy(learning_rate=0.0), []
-    expected, session = adapter.predict(IMAGES), adapter._session
-    submit = session.online.submit
-    monkeypatch.setattr(session.online, "submit", lambda at, images: sizes.append(len(images)) or submit(at, images))
+    expected, session = adapter.predict(IMAGES), adapter._model.session
+    submit = session.feeder.submit
+    monkeypatch.setattr(session.feeder, "submit", lambda at, images: sizes.append(len(images)) or submit(at, images))
     with ThreadPoolExecutor(5) as pool:
-        with session.desk._lock:
+        with session.calls._lock:
             answers = [pool.submit(adapter, IMAGES[n : n + 1]) for n in range(5)]
-            while len(session.desk._queue) < 5:
+            while len(session.calls._queue) < 5:
                 threading.Event().wait(0.01)
         np.testing.assert_allclose(np.concatenate([answer.result() for answer in answers]), expected[:5], atol=1e-4)
-    books = session.desk.books()
+    now = session.calls.current()
     assert (
         sizes == [5]
         and adapter.pending == 5
-        and books.at.state.total.shape == (12,)
-        and not books.at.waiting
-        and not books.answers
+        and now.at.state.total.shape == (12,)
+        and not now.at.waiting
+        and not now.answers
     )
 
 
@@ -167,7 +167,7 @@ def test_a_forked_adapter_raises_at_once_even_if_its_parent_held_the_lock(tmp_pa
         adapter.flush,
         toy,
     ]
-    with adapter._lock:
+    with adapter._model._lock:
         if not (child := os.fork()):
             refused = 0
             try:

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dptta_jax.health import assessment as health
+from dptta_jax.serving.feeder import Feeder, Position
 from dptta_jax.serving.ledger import Ledger
-from dptta_jax.serving.online import Feeder, Position
 
 _SAMPLED = 48  # of the latest images, for `health`
 EARLY_IMAGES, _EARLY_ONE_IN = 256, 4  # so that a short stream has a sample too
@@ -30,7 +30,9 @@ class Call:
     logits: np.ndarray | None = None
 
 
-class Books(NamedTuple):
+class AdapterState(NamedTuple):
+    """All that a call changes."""
+
     at: Position
     images: int = 0  # that took a slot
     repeats: int = 0  # that were only answered
@@ -41,31 +43,33 @@ class Books(NamedTuple):
     latest: tuple[int | None, ...] = ()  # the last `at.pending` of these are the pending images' hashes
 
 
-class Desk:
+class CallQueue:
     def __init__(
-        self, online: Feeder, books: Books, ledger: Ledger, limit: int, rekeyed: Callable[[Position], Position]
+        self, feeder: Feeder, now: AdapterState, ledger: Ledger, limit: int, rekeyed: Callable[[Position], Position]
     ) -> None:
         """`limit` is how often a record may be learnt from. `rekeyed` gives a position a fresh noise key."""
-        self._online, self._ledger, self._books, self._limit, self._rekeyed = online, ledger, books, limit, rekeyed
+        self._feeder, self._ledger, self._current, self._limit, self._rekeyed = feeder, ledger, now, limit, rekeyed
         self._lock, self._was_cut_short = threading.RLock(), False
         self._queue: list[Call] = []
 
-    def books(self) -> Books:
-        """As they stand. It never waits for a call."""
-        return self._books
+    def current(self) -> AdapterState:
+        """It never waits for a call."""
+        return self._current
 
-    def books_and_ledger(self, first: Callable[[Books], Books]) -> tuple[Books, dict[str, np.ndarray]]:
+    def current_and_ledger(
+        self, first: Callable[[AdapterState], AdapterState]
+    ) -> tuple[AdapterState, dict[str, np.ndarray]]:
         """Of the moment after the change `first`, and without the pending images."""
         with self._lock:
             self.change(first)
-            books = self.without_pending(self._books)
-            return books, self._ledger.arrays(dict(books.counts))
+            now = self.without_pending(self._current)
+            return now, self._ledger.arrays(dict(now.counts))
 
-    def without_pending(self, books: Books) -> Books:
+    def without_pending(self, now: AdapterState) -> AdapterState:
         """Nothing has been learnt from an image that is dropped before its step, so it no longer counts."""
-        pending = collections.Counter(books.latest[len(books.latest) - books.at.pending :])
+        pending = collections.Counter(now.latest[len(now.latest) - now.at.pending :])
         counts = [(hashed, self._ledger.count(hashed) - n) for hashed, n in pending.items() if hashed is not None]
-        return books._replace(images=books.images - books.at.pending, counts=tuple(counts), latest=())
+        return now._replace(images=now.images - now.at.pending, counts=tuple(counts), latest=())
 
     def answer(self, call: Call) -> np.ndarray:
         try:
@@ -73,30 +77,30 @@ class Desk:
             with self._lock:
                 self._settle()
                 if call.logits is None:
-                    self.change(lambda books: self._served(books, [c for c in self._queue[:] if c.logits is None]))
+                    self.change(lambda now: self._served(now, [c for c in self._queue[:] if c.logits is None]))
         finally:
             with contextlib.suppress(ValueError):
                 self._queue.remove(call)
         assert call.logits is not None
         return call.logits
 
-    def change(self, function: Callable[[Books], Books]) -> None:
+    def change(self, function: Callable[[AdapterState], AdapterState]) -> None:
         with self._lock:
             self._settle()
             # Nobody saw the steps of a call that was cut short. Even so, their noise is not used again.
-            books = self._books._replace(at=self._rekeyed(self._books.at)) if self._was_cut_short else self._books
+            now = self._current._replace(at=self._rekeyed(self._current.at)) if self._was_cut_short else self._current
             self._was_cut_short = True
-            self._books = function(books)
+            self._current = function(now)
             self._was_cut_short = False
             self._settle()
 
     def _settle(self) -> None:
-        self._ledger.set_counts(dict(self._books.counts))
-        for call, logits in self._books.answers:
+        self._ledger.set_counts(dict(self._current.counts))
+        for call, logits in self._current.answers:
             call.logits = logits
-        self._books = self._books._replace(answers=(), counts=())
+        self._current = self._current._replace(answers=(), counts=())
 
-    def _served(self, books: Books, calls: Sequence[Call]) -> Books:
+    def _served(self, now: AdapterState, calls: Sequence[Call]) -> AdapterState:
         images, counts = np.concatenate([call.images for call in calls]), dict[int, int]()
 
         def admit(hashed: int | None) -> bool:
@@ -108,25 +112,25 @@ class Desk:
 
         hashes = [hashed for call in calls for hashed in call.hashes]
         new = np.array([admit(hashed) for hashed in hashes])
-        at, answers = books.at, []
+        at, answers = now.at, []
         if not new.all():
-            answers.append(self._online.predict(at, images[~new]))
+            answers.append(self._feeder.predict(at, images[~new]))
         if new.any():
-            at, logits = self._online.submit(at, images[new])
+            at, logits = self._feeder.submit(at, images[new])
             answers.append(logits)
-            books = books._replace(sample=(*books.sample, *self._sampled(books, images[new], logits))[-_SAMPLED:])
+            now = now._replace(sample=(*now.sample, *self._sampled(now, images[new], logits))[-_SAMPLED:])
         in_order = np.concatenate(answers)[np.argsort(np.argsort(new, kind="stable"))]
         parts = np.split(in_order, np.cumsum([len(call.images) for call in calls])[:-1])
-        totals = books.images + int(new.sum()), books.repeats + int((~new).sum())
-        latest = (*books.latest, *itertools.compress(hashes, new))
+        totals = now.images + int(new.sum()), now.repeats + int((~new).sum())
+        latest = (*now.latest, *itertools.compress(hashes, new))
         owed = tuple(zip(calls, parts, strict=True)), tuple(counts.items())
-        return Books(at, *totals, books.sample, *owed, latest[len(latest) - at.pending :])
+        return AdapterState(at, *totals, now.sample, *owed, latest[len(latest) - at.pending :])
 
-    def _sampled(self, books: Books, images: np.ndarray, logits: np.ndarray) -> list[tuple[int, int, float]]:
-        numbers = books.images + 1 + np.arange(len(images))
+    def _sampled(self, now: AdapterState, images: np.ndarray, logits: np.ndarray) -> list[tuple[int, int, float]]:
+        numbers = now.images + 1 + np.arange(len(images))
         one_in = np.where(numbers <= EARLY_IMAGES, _EARLY_ONE_IN, health.ONE_IN)
         chosen = np.flatnonzero(numbers % one_in == _PLACE)[-_SAMPLED:]
         if not len(chosen):
             return []
-        sample = health.sample_of(logits[chosen].argmax(1), self._online.predict(books.at, images[chosen], source=True))
+        sample = health.sample_of(logits[chosen].argmax(1), self._feeder.predict(now.at, images[chosen], source=True))
         return list(zip(*(column.tolist() for column in sample), strict=True))

@@ -26,7 +26,7 @@ _NEARLY_BLACK = 64  # of 255: what 14 bits reach in 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Checkpoint:
+class CheckpointModel:
     model: Model
     classes: tuple[int, ...] | None
     preprocessing: str
@@ -34,7 +34,7 @@ class Checkpoint:
     names: tuple[str, ...]
 
     @classmethod
-    def of(cls, config: Config) -> "Checkpoint":
+    def of(cls, config: Config) -> "CheckpointModel":
         assert config.model is not None
         model, data = load_model(config.model, config.dtype, config.image_size), config.data
         if data.class_names == SORTED:
@@ -132,6 +132,9 @@ class OwnModel:
         if not jnp.issubdtype(stacked.dtype, jnp.number) or (stacked.ndim < 2 and stacked.size):
             raise UserError("The images must be numeric arrays, stacked or in a list. None of this call was used.")
         return stacked.astype(np.float32) if jnp.issubdtype(stacked.dtype, jnp.floating) else stacked
+
+
+SourceModel = CheckpointModel | OwnModel
 
 
 def _several(images: Any) -> Iterable[Any]:
