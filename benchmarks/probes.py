@@ -64,7 +64,7 @@ def call_times(fields: dict[str, Any], size: int, batches: int) -> dict[str, lis
     from worker import Case
 
     import dptta_jax
-    from dptta_jax.serving.calls import EARLY_IMAGES
+    from dptta_jax.health.sampling import EARLY_IMAGES
 
     case, times = Case(**fields), {}
     steps = {"learning_rate": 1e-4, "clip_norm": 1.0, "batch_size": case.batch_size}

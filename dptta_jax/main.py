@@ -27,9 +27,8 @@ def main(words: list[str]) -> None:
         return
     process.say(f"Workdir  {workdir.location}")
     [results] = run_job(trials, workdir, process.say)
-    process.say(summary.run_closing(results))
-    if config.mode != "source" and (others := runs_beside(workdir, [results])):
-        process.say(summary.total_with(others, [results]))
+    others = runs_beside(workdir, [results]) if config.mode != "source" else []
+    process.say(summary.run_closing(results, workdir.location, others))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Tables for a terminal."""
+"""Tables and lines for a terminal."""
 
 from collections.abc import Sequence
 
@@ -13,3 +13,12 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     return tabulate(
         [list(map(printable, row)) for row in rows], tablefmt="plain", colalign=sides, disable_numparse=True
     )
+
+
+def labelled(label: str, *lines: str) -> str:
+    """The label in the margin, and the lines beside it."""
+    return f"{label:9}" + f"\n{'':9}".join(lines)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + "s" * (number != 1)

@@ -57,7 +57,6 @@ def compiled_once():
         patch.setattr(plan, "load_model", load_once)
         patch.setattr(Classifier, "of", functools.cache(Classifier.of))
         patch.setattr(job, "Compiler", functools.cache(job.Compiler))
-        patch.setattr(job, "Checkup", functools.cache(job.Checkup))
         yield
 
 

@@ -27,7 +27,7 @@ LAYERS = [
     {"classifier"},
     {"engine"},
     {"config"},
-    {"build", "storage"},
+    {"build", "storage", "verdict"},
     {"running", "serving", "reporting"},
     {"auditing"},
     {"cli"},

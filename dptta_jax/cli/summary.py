@@ -7,8 +7,10 @@ from dptta_jax.privacy.history import describe_history
 from dptta_jax.running import environment
 from dptta_jax.running.trial import Trial
 from dptta_jax.running.waves import split_into_waves, step_key
-from dptta_jax.screen import aligned
+from dptta_jax.screen import aligned, counted, labelled
 from dptta_jax.storage.results import Results, composition
+from dptta_jax.verdict import text
+from dptta_jax.verdict.page import REPORT
 
 
 def run_opening(trial: Trial) -> str:
@@ -21,7 +23,7 @@ def run_opening(trial: Trial) -> str:
         f"Steps    {trial.recipe.describe_steps()}",
     ]
     if not trial.recipe.is_one_pass:
-        phases = [f"{phase['name']} ({_count(phase['rounds'], 'round')})" for phase in trial.recipe.outline()]
+        phases = [f"{phase['name']} ({counted(phase['rounds'], 'round')})" for phase in trial.recipe.outline()]
         lines.append(f"Phases   {', '.join(phases) or 'none'}")
     if config.mode == "dp":
         budget = f"ε = {config.epsilon:.4g}, δ = {config.delta:g}" if trial.recipe.privacy else "no guarantee"
@@ -33,12 +35,12 @@ def run_opening(trial: Trial) -> str:
 def sweep_opening(trials: Sequence[Trial], search: Sequence[Trial], list_trials: bool) -> str:
     """`search` has the trials that choose the learning rates first."""
     waves, images = split_into_waves(trials), sum(trial.stream.images for trial in trials)
-    steps = _count(len({step_key(trial) for trial in trials}), "kind")
+    steps = counted(len({step_key(trial) for trial in trials}), "kind")
     lines = [f"{trial.name}: {_planned_steps(trial)}" for trial in trials] if list_trials else []
     if search:
         lines.append(f"Tuning   {len(search)} trials first, on {sum(trial.stream.images for trial in search):,} images")
     lines += [
-        f"Sweep    {_count(len(trials), 'trial')} in {_count(len(waves), 'wave')}, with {steps} of step",
+        f"Sweep    {counted(len(trials), 'trial')} in {counted(len(waves), 'wave')}, with {steps} of step",
         f"Work     {sum(wave[0].stream.images for wave in waves):,} images to decode, {images:,} to predict",
         *_setup(trials),
     ]
@@ -58,67 +60,51 @@ def _setup(trials: Sequence[Trial]) -> list[str]:
         config, stream, found = trial.config, trial.stream, environment.devices()
         masked = f", {trial.classifier.num_classes} classes in play" if trial.classifier.classes else ""
         severity = f", severity {config.data.severity}" if trial.catalog.has_severities else ""
-        domains = _count(len(stream.visits), "domain")
+        domains = counted(len(stream.visits), "domain")
         lines += [
             f"Model    {config.model}, {config.dtype}{masked}, on {found['count']} × {found['kind']}",
             f"Data     {trial.catalog.description}{severity}: {stream.images:,} images in {domains}",
             f"Labels   {stream.labelling.how}",
+            *([f"Check    {config.check_data}: {trial.check.stream.images:,} labelled images"] if trial.check else []),
             *(f"Note     {note}" for note in trial.notes),
             *([f"History  {describe_history(trial.provenance.history)}"] if trial.earlier else []),
         ]
     return list(dict.fromkeys(lines))
 
 
-def _phases(results: Results) -> list[str]:
-    if not (phases := results["phases"]):
-        return []
-    # Online, rounds read different images, so each has the whole budget.
-    is_final = results["predictions"] == "final"
-    third = [f"{phase['share']:.0%}" if is_final else str(phase["times_kept"]) for phase in phases]
-    rows = [[phase["name"], phase["outcome"], cell] for phase, cell in zip(phases, third, strict=True)]
-    header = ["phase", "outcome", "share of the budget"] if is_final else ["phase", "last outcome", "times kept"]
-    notes = dict.fromkeys(phase["note"] for phase in phases if phase.get("note"))
-    return ["", aligned([header, *rows]), *(f"Note     {note}" for note in notes)]
-
-
-def run_closing(results: Results) -> str:
-    rows = [[d["name"], f"{d['images']:,}", _percent(d["top1"]), _percent(d["top5"])] for d in results["domains"]]
-    lines = [
-        "",
-        aligned([["domain", "images", "top-1", "top-5"], *rows, ["mean", "", _percent(results["mean_top1"]), ""]]),
-    ]
+def run_closing(results: Results, workdir: str, others: Sequence[Results] = ()) -> str:
+    """`others` are the runs beside this one that saw the same images. The verdict comes last."""
+    lines = []
+    if results["mean_top1"] is not None:
+        lines += ["", text.about_scores(results), aligned(text.domain_rows(results))]
+    if results["phases"]:
+        lines += ["", aligned(text.phase_rows(results)), *(labelled("Note", one) for one in text.phase_notes(results))]
+    lines += [*_unreadable(results), "", *text.health_lines(results.get("health"))]
     if results["status"] == "diverged":
-        lines.append("\nThe run diverged: its outputs or weights are not finite. Lower learning_rate.")
+        lines.append("Warning  The run diverged: its outputs or weights are not finite. Lower learning_rate.")
     if results["diagnostics"]:
-        lines.append("\ndiagnostics.csv has each image's loss and gradient norm. They are not private.")
-    history = results.get("history", {"stages": []})
+        lines.append("Note     diagnostics.csv has each image's loss and gradient norm. They are not private.")
+    history, comparison = results.get("history", {"stages": []}), results.get("comparison")
     earlier = [describe_history(history)] if len(history["stages"]) > (results["config"]["mode"] != "source") else []
-    return "\n".join(
-        [
-            *lines,
-            *_phases(results),
-            *_health(results),
-            *_unreadable(results),
-            "",
-            _guarantee(results),
-            *_caveats([results]),
-            *earlier,
-        ]
-    )
+    choosing = [text.cost_of_choosing(comparison)] if comparison and results["privacy"] else []
+    lines += [labelled("Privacy", *_guarantee(results), *earlier, *choosing), *_caveats([results])]
+    lines += [total_with(others, [results])] if others else []
+    lines += [f"Report   {workdir.rstrip('/')}/{REPORT} (not private)"] if "comparison" in results else []
+    return "\n".join([*lines, *text.verdict_lines(results)])
 
 
 def sweep_closing(trials: Sequence[Trial], results: Sequence[Results]) -> str:
-    rows = [
-        [trial.name, _percent(result["mean_top1"]), _trouble(result)]
-        for trial, result in zip(trials, results, strict=True)
-    ]
-    table = aligned([["trial", "top-1", ""], *rows])
-    return "\n".join(["", table, *_unreadable(results[0]), "", composition(results), *_caveats(results)])
+    rows = [[trial.name, *_sweep_row(result)] for trial, result in zip(trials, results, strict=True)]
+    table = aligned([["trial", "top-1", "source", "gain", "95% interval", "verdict", ""], *rows])
+    kinds = dict.fromkeys(one["predictions"] for one in results if one["mean_top1"] is not None)
+    about = [f"{'Top-1 is' if len(kinds) == 1 else 'Some are'} {text.TIMING[kind]}." for kind in kinds]
+    about += ["The source, gain and verdict are on check_data."] * any(trial.check is not None for trial in trials)
+    return "\n".join(["", table, *about, *_unreadable(results[0]), "", composition(results), *_caveats(results)])
 
 
 def total_with(others: Sequence[Results], own: Sequence[Results]) -> str:
     return (
-        f"Total    {_count(len(others), 'other run')} beside this one saw these images. {composition([*others, *own])}"
+        f"Total    {counted(len(others), 'other run')} beside this one saw these images. {composition([*others, *own])}"
     )
 
 
@@ -132,34 +118,26 @@ def _trouble(results: Results) -> str:
     return "diverged" if results["status"] == "diverged" else "health warning" * warns
 
 
-def _health(results: Results) -> list[str]:
-    health = results.get("health")
-    if not health or not health["images"]:
-        return []
-    figures = (
-        f"of the last {health['images']} predictions, {health['largest_class_share']:.0%} are of one class and "
-        f"{health['agreement_with_source']:.0%} are the source model's"
-    ) + f"; noise of {health['piled_up_noise']:.2g} has piled up in each value" * bool(health["piled_up_noise"])
-    if rollbacks := health.get("rollbacks"):
-        figures += f"; the guard made {_count(rollbacks, 'rollback')} to the source model"
-    return [f"\nHealth   {health['status']}: {figures}.", *(f"Warning  {reason}" for reason in health["reasons"])]
-
-
-def _guarantee(results: Results) -> str:
+def _guarantee(results: Results) -> list[str]:
     privacy, config = results["privacy"], results["config"]
     if privacy:
         photo = privacy["epsilon_per_photo"]
-        versions = f" (ε = {photo:.4g} per photo, since the stream shows each in several versions)" if photo else ""
-        return (
-            f"ε = {privacy['epsilon']:.4g} at δ = {privacy['delta']:g} covers the pixels of any one {privacy['unit']}"
-            f"{versions} in the adapted model, but not its own prediction or these scores: only model/ may be released."
-        )
+        return [
+            f"ε = {privacy['epsilon']:.4g} at δ = {privacy['delta']:g} covers the pixels of any one {privacy['unit']} "
+            "in the adapted model.",
+            *(
+                [f"That is ε = {photo:.4g} per photo, since the stream shows each in several versions."]
+                if photo
+                else []
+            ),
+            "It does not cover the predictions or these scores: only model/ may be released.",
+        ]
     if config["mode"] == "source":
-        return "This run did not adapt the model to the images. The predictions and scores are not private."
+        return ["This run did not adapt the model to the images. The predictions and scores are not private."]
     if (stages := results.get("history", {}).get("stages")) and stages[-1]["privacy"]:
-        return "No privacy guarantee: the source model had none."
+        return ["No privacy guarantee: the source model had none."]
     cause = "noise_seed is set" if config["noise_seed"] is not None else "there is no noise"
-    return f"No privacy guarantee: {cause if config['mode'] == 'dp' else 'the mode is ' + config['mode']}."
+    return [f"No privacy guarantee: {cause if config['mode'] == 'dp' else 'the mode is ' + config['mode']}."]
 
 
 def _unreadable(results: Results) -> list[str]:
@@ -167,9 +145,16 @@ def _unreadable(results: Results) -> list[str]:
     return [f"\n{len(files)} unreadable, with no prediction (see results.json): {listed(files, 3)}"] if files else []
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}" + "s" * (number != 1)
-
-
-def _percent(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}"
+def _sweep_row(results: Results) -> list[str]:
+    top1, found = results["mean_top1"], results["config"]["mode"] != "source" and results.get("comparison")
+    compared = (
+        [
+            f"{found['source_top1']:.2f}",
+            f"{found['gain']:+.2f}",
+            "{:+.1f} to {:+.1f}".format(*found["interval"]),
+            found["verdict"],
+        ]
+        if found
+        else [""] * 4
+    )
+    return ["-" if top1 is None else f"{top1:.2f}", *compared, _trouble(results)]

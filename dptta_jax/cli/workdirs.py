@@ -13,7 +13,8 @@ from dptta_jax.storage.workdir import Workdir
 
 def chosen_workdir(given: str | None, label: str, configs: Sequence[Config]) -> str:
     """Never one that a listing of the images would meet, since the next run would take its files for data."""
-    sources = {one for c in configs for one in (c.data.source, c.data.clean, c.public_data, c.tuning_data) if one}
+    named = ((c.data.source, c.data.clean, c.public_data, c.tuning_data, c.check_data) for c in configs)
+    sources = {one for some in named for one in some if one}
     if not given:
         parent = f".{RUNS}" if _source_around(RUNS, sources) else RUNS
         return f"{parent}/{datetime.datetime.now():%Y%m%d-%H%M%S}-{label}-{uuid.uuid4().hex[:4]}"

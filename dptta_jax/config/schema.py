@@ -145,6 +145,14 @@ class Config(Record, frozen=True):
     predictions: Predictions | None = option(
         None, one_of(Predictions), "Before each image is learnt from, or by the finished model. Unset: the method's.",
         PER_TRIAL)
+    check_data: str | None = option(
+        None, TEXT, "Labelled images, named as data.source is, that are not adapted on. The verdict is on these.",
+        PER_TRIAL, OPERATIONAL)
+    check_labels: str | None = option(
+        None, TEXT, "A table of check_data's files and labels. Unset: its class folders.", PER_TRIAL, OPERATIONAL)
+    source_limit: int = option(
+        100_000, whole(0), "The most images that the source model predicts too, to compare with. Past it, a sample.",
+        PER_TRIAL, OPERATIONAL)
     data: DataConfig = DataConfig()
     method: MethodConfig = MethodConfig()
     # fmt: on

@@ -11,5 +11,7 @@ def unread_fields(given: Config, resolved: Config) -> Iterator[str]:
     for name, value in given.flat().items():
         if value != defaults.get(name) and after.get(name) != value and after.get(name) in (None, defaults.get(name)):
             yield f"{name} does nothing for {resolved.method.name} in mode {resolved.mode}."
+    if given.check_labels and not given.check_data:
+        yield "check_labels does nothing: it is for the images that check_data names."
     if given.tuning_data and resolved.tuning_data and not given.tuning_rates:
         yield "tuning_data does nothing: it is for a sweep's tuning_rates."

@@ -112,5 +112,7 @@ class Forward:
 
         found = next((known for known in reversed(self._backbones) if is_same(known.tensors)), None)
         latest = found._replace(tensors=tensors) if found else _Backbone(tensors, self.laid_over(tensors), {})
-        self._backbones = [*(known for known in self._backbones if known is not found), latest][-_BACKBONES:]
+        known = [*(one for one in self._backbones if one is not found), latest]
+        # The source's stays, since a run ends by comparing with it.
+        self._backbones = sorted(known, key=lambda one: not one.tensors)[-_BACKBONES:]
         return latest

@@ -3,32 +3,22 @@
 It reads raw predictions, so it is not private: it is shown to the data's owner, and nothing acts on it.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import scipy.special
 
-ONE_IN = 16  # the share of images that the source model predicts too
-FEWEST, MOST = 32, 256  # images in a sample
+from dptta_jax.health.sampling import FEWEST, Sample
 
 
-class Sample(NamedTuple):
-    """Of the same images."""
-
-    predicted: np.ndarray
-    by_source: np.ndarray
-    source_confidence: np.ndarray
-
-
-NO_SAMPLE = Sample(*np.zeros((3, 0), int))
-
-
-def sample_of(predicted: np.ndarray, source_logits: np.ndarray) -> Sample:
-    chances = scipy.special.softmax(source_logits, axis=1)
-    return Sample(predicted, chances.argmax(1), chances.max(1))
-
-
-def assess(sample: Sample, piled_up_noise: float | None, finite: bool = True, rollbacks: int = 0) -> dict[str, Any]:
+def assess(
+    sample: Sample,
+    piled_up_noise: float | None,
+    finite: bool = True,
+    rollbacks: int = 0,
+    mix: np.ndarray | None = None,
+    names: Sequence[str] | None = None,
+) -> dict[str, Any]:
     """Few classes are no fault by themselves, since the stream may have few; nor is disagreement, since the source
     may be wrong. A ruined model has both: it narrows, and it overturns what the source was surest of.
     """
@@ -62,7 +52,8 @@ def assess(sample: Sample, piled_up_noise: float | None, finite: bool = True, ro
             )
     rounded = {name: None if value is None else round(value, 4) for name, value in figures.items()}
     noise = None if piled_up_noise is None else float(f"{piled_up_noise:.3g}")
-    verdict = {"status": "warning" if reasons else "ok", "reasons": reasons, "images": len(sample.predicted)}
+    status = "warning" if reasons else "ok" if len(sample.predicted) >= FEWEST else "unknown"
+    verdict = {"status": status, "reasons": reasons, "images": len(sample.predicted)}
     return verdict | rounded | {"piled_up_noise": noise, "rollbacks": rollbacks, "private": False}
 
 

@@ -52,8 +52,8 @@ def health_table(comparison: Comparison) -> Table | None:
     names = list(dict.fromkeys(name for name, value in figures if type(value) in (int, float)))
     rows, notes = [], []
     for arm, runs in arms.items():
-        warned = [run for run in runs if run["health"]["status"] != "ok"]
-        status = f"warning in {len(warned)} of {len(runs)}" if warned else "ok"
+        warned = [run for run in runs if run["health"]["status"] == "warning"]
+        status = f"warning in {len(warned)} of {len(runs)}" if warned else runs[0]["health"]["status"]
         rows.append(([arm.name, status], [recorded(runs, "health", name) for name in names]))
         notes += [
             f"{arm.name}, seed {r['config']['seed']}: {why}" for r in warned[:1] for why in r["health"]["reasons"]

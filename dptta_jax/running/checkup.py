@@ -1,62 +1,80 @@
-"""The health of a wave's trials, from their last predictions before each reset and the source model's."""
+"""Judges a finished trial against its source model: its health, and with labels a verdict."""
 
-import dataclasses
-import functools
-import math
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
-from dptta_jax.classifier import Classifier
 from dptta_jax.config.budget import episodes
-from dptta_jax.data.loader import load_batches
-from dptta_jax.data.order import PADDING
-from dptta_jax.devices.mesh import REPLICATED, mesh_for, place
-from dptta_jax.devices.microbatch import default_microbatch
+from dptta_jax.data.identity import photo_numbers
+from dptta_jax.data.labels.classes import NO_LABEL
 from dptta_jax.engine.forward import Forward
-from dptta_jax.health import assessment as health
+from dptta_jax.engine.state import differing
+from dptta_jax.health.assessment import assess
+from dptta_jax.health.sampling import Sample
+from dptta_jax.methods.inputs import Tensors
+from dptta_jax.models.loading import load_model
+from dptta_jax.running import hosts
+from dptta_jax.running.predictions import Tally
+from dptta_jax.running.source_pass import compared_slots, health_slots
 from dptta_jax.running.trial import Trial
+from dptta_jax.storage.workdir import Workdir
+from dptta_jax.trees import named_leaves
+from dptta_jax.verdict.answers import predicted_mix
+from dptta_jax.verdict.check_data import labels_in_play
+from dptta_jax.verdict.comparison import compare
 
 
-class Checkup:
-    """Asks the source model about each sample once, for all trials. It uses this host's devices alone."""
+def health_of(trial: Trial, tally: Tally, finite: bool, rollbacks: int) -> dict[str, Any] | None:
+    """Of an episodic run's domains, the last that warns stands for all."""
+    if trial.config.mode == "source":
+        return None
+    found, stream = [], trial.stream
+    labels, samples = labels_in_play(stream, trial.classifier.classes), health_slots(trial)
+    for slots, episode in zip(samples, episodes(stream, trial.config.setting), strict=True):
+        where = f"At the end of {stream.visits[stream.visit.flat[slots[-1]]].name}: " * (len(stream.visits) > 1)
+        slots = slots[tally.paired[slots]]
+        source, known = tally.source.at(slots), labels[slots][labels[slots] != NO_LABEL]
+        sample = Sample(tally.adapted.predicted[slots].clip(0), source.predicted.clip(0), source.confidence)
+        # A few labels may have been picked by class, so they tell the mix only where most images have one.
+        mix = np.bincount(known, minlength=len(trial.names)) / len(known) if 2 * len(known) > len(slots) else None
+        one = assess(sample, trial.recipe.piled_up_noise(len(episode)), finite, rollbacks, mix, trial.names)
+        found.append(one | {"reasons": [where + reason for reason in one["reasons"]]})
+    shown = ([one for one in found if one["reasons"]] or found)[-1]
+    return shown | {"reasons": [reason for one in found for reason in one["reasons"]]}
 
-    def __init__(self) -> None:
-        self._forward = functools.lru_cache(maxsize=1)(_on_this_host)
-        self._samples: dict[tuple[Any, ...], tuple[np.ndarray, np.ndarray]] = {}
 
-    def health(self, trial: Trial, predicted: np.ndarray, finite: bool, rollbacks: int) -> dict[str, Any] | None:
-        """`predicted` has a class for each slot. Of an episodic run's domains, the last that warns stands for all."""
-        if trial.config.mode == "source":
+def against_the_source(trial: Trial, tally: Tally, check: dict[str, Any] | None) -> dict[str, Any]:
+    """Fields of `results.json`. `check` is the comparison on `check_data`."""
+    slots = np.flatnonzero(compared_slots(trial) & tally.paired)
+    source, adapted = tally.source.at(slots), tally.adapted.at(slots)
+    labels, found = labels_in_play(trial.stream, trial.classifier.classes)[slots], None
+    if (labels != NO_LABEL).any():
+        found = compare(labels, source, adapted, trial.names, photo_numbers(trial.stream).ravel()[slots])
+        found |= {"scored_on": "stream", "predictions": trial.config.predictions}
+    mix = predicted_mix(source.predicted, adapted.predicted, trial.names) if len(slots) else None
+    return {"comparison": check or found, "stream_comparison": found, "predicted_mix": mix}
+
+
+def on_check_data(trial: Trial, tensors: Tensors, forward: Callable[[Trial], Forward]) -> dict[str, Any] | None:
+    """All hosts call it together."""
+    if trial.check is None:
+        return None
+    predict = forward(trial).predict
+    return trial.check.compare(
+        lambda images: predict(images, {}).logits, lambda images: predict(images, tensors).logits
+    )
+
+
+def exported_tensors(workdir: Workdir, trial: Trial) -> Tensors | None:
+    """Those in which a finished trial's `model/` differs from the source; None if it has none."""
+
+    def read() -> Tensors | None:
+        if not workdir.exists(f"{trial.name}/model"):
             return None
-        found = []
-        for epoch in episodes(trial.stream, trial.config.setting):
-            slots, logits = self._sample(trial, epoch)
-            noise = trial.recipe.piled_up_noise(len(epoch))
-            one = health.assess(health.sample_of(predicted[slots], logits), noise, finite, rollbacks)
-            domain = trial.stream.visits[trial.stream.visit[epoch.stop - 1, 0]].name
-            found.append(one | {"reasons": [f"At the end of {domain}: {reason}" for reason in one["reasons"]]})
-        shown = ([one for one in found if one["reasons"]] or found)[-1]
-        return shown | {"reasons": [reason for one in found for reason in one["reasons"]]}
+        with workdir.reading(f"{trial.name}/model") as folder:
+            model = load_model(str(folder), trial.config.dtype, trial.config.image_size)
+            return {name: np.array(one) for name, one in differing(named_leaves(model.params), source).items()}
 
-    def _sample(self, trial: Trial, epoch: range) -> tuple[np.ndarray, np.ndarray]:
-        """The last slots that could be read, in the flattened stream, and the source's logits for them."""
-        key, stream = (trial.classifier, trial.stream, epoch), trial.stream
-        if key not in self._samples:
-            slots = epoch.start * stream.visit.shape[1] + np.flatnonzero(stream.visit[epoch] != PADDING)
-            slots = slots[-int(np.clip(len(slots) // health.ONE_IN, health.FEWEST, health.MOST)) :]
-            sample = dataclasses.replace(
-                stream, visit=stream.visit.ravel()[None, slots], item=stream.item.ravel()[None, slots]
-            )
-            [(images, read)] = load_batches(sample, trial.model.layout.inputs, trial.config.data.preprocess)
-            logits = self._forward(trial.classifier, trial.config.microbatch).predict(images, {}).logits
-            self._samples[key] = slots[read], logits[read]
-        return self._samples[key]
-
-
-def _on_this_host(classifier: Classifier, microbatch: int | None) -> Forward:
-    mesh = mesh_for([1], health.FEWEST, jax.local_devices()[: health.FEWEST])
-    microbatch = microbatch or default_microbatch(classifier.image.shape, jax.default_backend())
-    size = mesh.size * min(microbatch, math.ceil(health.FEWEST / mesh.size))
-    return Forward(classifier, mesh, place(classifier.params, mesh, REPLICATED), microbatch, size)
+    source = trial.classifier.anatomy.tensors
+    return hosts.from_leader(read)

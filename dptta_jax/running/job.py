@@ -8,12 +8,14 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from dptta_jax.errors import UserError
 from dptta_jax.running import hosts
-from dptta_jax.running.checkup import Checkup
+from dptta_jax.running.checkup import exported_tensors, on_check_data
 from dptta_jax.running.loop import run_wave
-from dptta_jax.running.publishing import publish
+from dptta_jax.running.publishing import publish, publish_check
+from dptta_jax.running.source_pass import SourcePass
 from dptta_jax.running.stopping import Stopped, stop_requests
 from dptta_jax.running.trial import Adapted, Trial
 from dptta_jax.running.tuning import write_winners
@@ -41,14 +43,19 @@ def run_job(trials: Sequence[Trial], workdir: Workdir, say: Callable[[str], None
             where += f" of {waves[0][0].stream.steps}" * bool(saved and waves[0][0].config.predictions == "online")
             say(f"Resuming at {where}." + (f" {len(finished)} trials are finished." if finished else ""))
 
-        compiler, checkup, stop = Compiler(), Checkup(), stack.enter_context(stop_requests())
+        compiler, stop = Compiler(), stack.enter_context(stop_requests())
+        source = SourcePass(compiler, workdir, stop)
         for number, wave in enumerate(waves):
             if signal_number := hosts.largest(stop.signal_number)[0]:
                 raise Stopped(signal_number)
             if len(trials) > 1:
                 say(f"Wave {number + 1} of {len(waves)}: {len(wave)} trials")
             progress, adapted = run_wave(wave, compiler, workdir, None if number else saved, stop)
-            hosts.from_leader(lambda: _publish(workdir, wave, progress, adapted, checkup))  # noqa: B023
+            source.run(wave)
+            checks = [on_check_data(t, end.tensors, compiler.forward) for t, end in zip(wave, adapted, strict=True)]
+            hosts.from_leader(functools.partial(_publish, workdir, wave, progress, adapted, source, checks))
+        for name in finished:
+            _check_again(workdir, by_name[name], compiler, say)
         results = hosts.from_leader(lambda: [read_results(workdir, trial.name) for trial in trials])
         hosts.from_leader(lambda: write_winners(workdir, results, say))
         return results
@@ -68,7 +75,8 @@ def as_stored(trials: Sequence[Trial], workdir: Workdir) -> list[Trial]:
 
 def _check_hosts_agree(trials: Sequence[Trial]) -> None:
     """Hosts with different files would put one image in several slots."""
-    own = hashlib.sha256(json.dumps([trial.identity for trial in trials]).encode()).hexdigest()
+    told = [[trial.identity, trial.config.source_limit, trial.check and trial.check.sha256] for trial in trials]
+    own = hashlib.sha256(json.dumps(told).encode()).hexdigest()
     if hosts.largest(hosts.from_leader(lambda: own) != own)[0]:
         raise UserError("The hosts differ in their config, weights or data. Give each the same command and files.")
 
@@ -84,11 +92,27 @@ def _publish(
     wave: Sequence[Trial],
     progress: Progress,
     adapted: Sequence[Adapted],
-    checkup: Checkup,
+    source: SourcePass,
+    checks: Sequence[dict[str, Any] | None],
 ) -> None:
     with checkpoint.saved_outputs(workdir, progress) as files:
         for position, trial in enumerate(wave):
             if not is_finished(workdir, trial.name):
                 chunks = functools.partial(checkpoint.read_outputs, files, position)
-                publish(workdir, trial, progress, chunks, adapted[position], checkup)
+                rows = None if trial.config.mode == "source" else source.rows(trial)
+                publish(workdir, trial, progress, chunks, adapted[position], rows, checks[position])
     checkpoint.discard(workdir)
+
+
+def _check_again(workdir: Workdir, trial: Trial, compiler: Compiler, say: Callable[[str], None]) -> None:
+    """Labels that come after a run need no second run, which would cost ε again."""
+    if not trial.check:
+        return
+    results = hosts.from_leader(lambda: read_results(workdir, trial.name))
+    if (results.get("comparison") or {}).get("data_sha256") == trial.check.sha256:
+        return
+    if (tensors := exported_tensors(workdir, trial)) is None:
+        say(f"Note     check_data is not used: {trial.name or 'the run'} is finished, and has no model/ to check.")
+        return
+    check = on_check_data(trial, tensors, compiler.forward)
+    hosts.from_leader(lambda: publish_check(workdir, trial, results, check))

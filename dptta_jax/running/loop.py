@@ -27,7 +27,7 @@ from dptta_jax.storage import checkpoint
 from dptta_jax.storage.checkpoint import Leaves, Progress
 from dptta_jax.storage.workdir import Workdir
 
-_STEPS_BETWEEN_FETCHES = 16  # hosts wait for the devices, and for each other, only this often
+STEPS_BETWEEN_FETCHES = 16  # hosts wait for the devices, and for each other, only this often
 _MOST_UNSAVED_ROWS = 2_000_000
 _STEPS_TIMED = 4096
 
@@ -65,7 +65,7 @@ def run_wave(
     progress, outputs = dataclasses.replace(progress, platform=platform), driver.outputs
     since, done, ticks = time.monotonic(), progress.step, collections.deque[float](maxlen=_STEPS_TIMED)
     seen = int((stream.visit[: progress.predicted] != PADDING).sum())
-    bar = tqdm(total=stream.images if config.predictions == "online" else None, initial=seen, **_bar_options())
+    bar = progress_bar(stream.images if config.predictions == "online" else None, initial=seen, unit="image")
 
     def checkpointed() -> Progress:
         rows, leaves = outputs.take(), driver.leaves()
@@ -84,7 +84,7 @@ def run_wave(
                 bar.update(images)
                 ticks.append(time.perf_counter())
                 done += 1
-                if on_schedule := done % _STEPS_BETWEEN_FETCHES == 0:
+                if on_schedule := done % STEPS_BETWEEN_FETCHES == 0:
                     outputs.fetch()
                 stopping, due = 0, outputs.steps == stream.steps
                 if not due and (on_schedule or jax.process_count() == 1):
@@ -111,6 +111,6 @@ def _median_ms(ticks: Sequence[float]) -> float | None:
     return round(1000 * float(np.median(np.diff(ticks)[2:])), 4) if len(ticks) > 3 else None
 
 
-def _bar_options() -> dict[str, object]:
+def progress_bar(total: int | None, **options: Any) -> tqdm:
     interval = 0.2 if sys.stderr.isatty() else 30
-    return {"disable": not hosts.is_leader(), "mininterval": interval, "dynamic_ncols": True, "unit": "image"}
+    return tqdm(total=total, disable=not hosts.is_leader(), mininterval=interval, dynamic_ncols=True, **options)

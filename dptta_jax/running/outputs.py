@@ -14,6 +14,7 @@ from dptta_jax.devices.programs import Batch, compile_sharded
 from dptta_jax.methods.entropies import entropy
 
 READ, CONFIDENCE, ENTROPY, TOP = 0, 1, 2, slice(3, 8)
+BRIEF = slice(0, 4)  # up to the likeliest class
 KEPT, CLIPPED, LOSS, GRADIENT_NORM = 8, 9, 10, 11
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from dptta_jax import build
@@ -31,6 +31,7 @@ from dptta_jax.running.trial import Trial
 from dptta_jax.running.tuning import source_name
 from dptta_jax.storage.exports import earlier_stages
 from dptta_jax.storage.manifest import Identities, differences
+from dptta_jax.verdict.check_data import CheckData, open_check_data
 
 
 def plan_trials(configs: Sequence[Config], sweep: bool, planner: "Planner | None" = None) -> list[Trial]:
@@ -70,6 +71,7 @@ class Planner:
         self._public, self._shared = functools.cache(build.public_stream), functools.cache(identity.shared_photo)
         self._copies = functools.cache(copies_note)
         self._readable = functools.cache(check_readable)
+        self._checks: dict[Hashable, CheckData] = {}
         self._hashes: dict[tuple[Visit, ...], str] = {}
 
     def _resumed_or_new(self, given: Config, in_sweep: bool = False) -> Trial:
@@ -105,12 +107,20 @@ class Planner:
         trial = Trial("", recipe, classifier, catalog, stream, hashes[0], public, hashes[1])
         copies = self._copies(stream) if config.mode == "dp" else None
         earlier = self._earlier(config.model, model.sha256)
-        trial = dataclasses.replace(trial, earlier=earlier, unread=unread, copies=copies)
+        trial = dataclasses.replace(trial, earlier=earlier, unread=unread, copies=copies, check=self._check(trial))
         tuned_here = recipe.choice.tuned_on == source_name(config.data.source)
         return trial.with_caveat(TUNED_ON_THE_STREAM) if tuned_here else trial
 
     def shared_photo(self, one: Stream, other: Stream) -> str | None:
         return self._shared(one, other)
+
+    def _check(self, trial: Trial) -> CheckData | None:
+        config, stream = trial.config, trial.stream
+        if not config.check_data:
+            return None
+        if (key := (trial.classifier, stream, config.check_data, config.check_labels)) not in self._checks:
+            self._checks[key] = open_check_data(config, trial.classifier, stream.labelling.classes, stream)
+        return self._checks[key]
 
     def _public_for(self, config: Config, model: Model) -> Stream | None:
         reading = DataConfig(**config.data.model_dump(include={"shuffle", "tfds_dir", "white_level"}))
@@ -175,7 +185,7 @@ def _completed(config: Config) -> Config:
 
 def _unread_data_fields(config: Config, catalog: Catalog) -> Iterator[str]:
     data, default = config.data, DataConfig()
-    sources = (data.source, data.clean, config.public_data, config.tuning_data)
+    sources = (data.source, data.clean, config.public_data, config.tuning_data, config.check_data)
     if data.concentration != default.concentration and data.order != "imbalanced":
         yield "data.concentration does nothing: it is for data.order=imbalanced."
     if data.severity != default.severity and not catalog.has_severities:

@@ -23,7 +23,7 @@ from dptta_jax.storage.workdir import Workdir
 FOLDER = "tuning"
 # All seeds of an arm share one search.
 _FOR_TUNING = {"data.corruptions": "tuning", "data.clean": None, "seed": 0, "tuning_rates": None, "tuning_data": None}
-_NO_EXTRA_FILES = {"diagnostics": False, "export_model": False}
+_NO_EXTRA_FILES = {"diagnostics": False, "export_model": False, "check_data": None, "source_limit": 0}
 
 
 class RateSearch:

@@ -18,6 +18,7 @@ from dptta_jax.models.model import Model
 from dptta_jax.privacy.statement import with_caveat
 from dptta_jax.storage.exports import Provenance, Stages
 from dptta_jax.storage.manifest import THE_DATA_SETS
+from dptta_jax.verdict.check_data import CheckData
 
 
 class Adapted(NamedTuple):
@@ -41,6 +42,7 @@ class Trial:
     earlier: Stages = ()  # of the model's history
     unread: tuple[str, ...] = ()  # notes on the fields that were given and do nothing
     copies: str | None = None  # a warning from the images' content: for their owner, and never for `model/`
+    check: CheckData | None = None
 
     @property
     def config(self) -> Config:
@@ -50,6 +52,12 @@ class Trial:
     def model(self) -> Model:
         assert self.classifier.model is not None
         return self.classifier.model
+
+    @property
+    def names(self) -> list[str]:
+        """Of the classes in play."""
+        names = self.stream.labelling.classes.names
+        return [names[number] for number in self.classifier.classes or range(len(names))]
 
     @property
     def public_batches(self) -> Batches | None:
@@ -64,7 +72,7 @@ class Trial:
         """What the user should know. The screen and `results.json` both have all of it."""
         caveats = (self.provenance.privacy or {}).get("caveats", ())
         notes = [*self.model.layout.notes, *self.catalog.notes, *self.stream.notes, self.copies, *self.unread]
-        notes += [*self.recipe.notes, *caveats]
+        notes += [*(self.check.notes if self.check else ()), *self.recipe.notes, *caveats]
         return list(dict.fromkeys(filter(None, notes)))
 
     @functools.cached_property

@@ -21,6 +21,7 @@ from dptta_jax.config.schema import Config
 from dptta_jax.data.order import Stream
 from dptta_jax.devices.mesh import DATA_AXIS, REPLICATED, mesh_for, place
 from dptta_jax.engine.engine import Engine
+from dptta_jax.engine.forward import Forward
 from dptta_jax.engine.gradient import GradientPrograms
 from dptta_jax.engine.queries import Queries
 from dptta_jax.methods.records import Method
@@ -89,11 +90,19 @@ class Compiler:
 
     def engines(self, trial: Trial) -> Callable[[int | None], Engine]:
         """By the count of batches in the folder, or None for an online stream."""
+        queries = self._queries_for(trial)
+        gradient = self._gradient(self._step(trial), self.mesh) if trial.recipe.method else None
+        return functools.partial(build.build_engine, trial.recipe, queries, gradient, trial.public_batches)
+
+    def forward(self, trial: Trial) -> Forward:
+        """The one that the trial's engine has, with what that has cached."""
+        return self._queries_for(trial).forward
+
+    def _queries_for(self, trial: Trial) -> Queries:
         self._place(trial, [1])
         if (key := (trial.classifier, trial.config.batch_size, trial.config.microbatch)) not in self._queries:
             self._queries[key] = build.build_queries(trial.classifier, trial.config, self.mesh, self.params)
-        gradient = self._gradient(self._step(trial), self.mesh) if trial.recipe.method else None
-        return functools.partial(build.build_engine, trial.recipe, self._queries[key], gradient, trial.public_batches)
+        return self._queries[key]
 
     def _place(self, trial: Trial, cohort_sizes: Sequence[int]) -> None:
         self.mesh = mesh_for(cohort_sizes, trial.config.batch_size)

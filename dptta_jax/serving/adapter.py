@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from dptta_jax.adapt.network import Predict
-from dptta_jax.health import assessment as health
+from dptta_jax.health.assessment import assess
+from dptta_jax.health.sampling import NO_SAMPLE
 from dptta_jax.methods.phases import Recipe
 from dptta_jax.methods.records import Method
 from dptta_jax.serving.adapted_model import log_notes
@@ -102,7 +103,7 @@ class Adapter:
         """As in `results.json`, from a sample of the latest images. It needs no labels, and is not private."""
         if session := self._model.session:
             return session.health(session.calls.current())
-        return health.assess(health.NO_SAMPLE, 0.0)
+        return assess(NO_SAMPLE, 0.0)
 
     @property
     def phases(self) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ takes their place in one assignment.
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
@@ -14,13 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dptta_jax.health import assessment as health
+from dptta_jax.health.sampling import NO_SAMPLE, Sample, sampled
 from dptta_jax.serving.feeder import Feeder, Position
 from dptta_jax.serving.ledger import Ledger
-
-_SAMPLED = 48  # of the latest images, for `health`
-EARLY_IMAGES, _EARLY_ONE_IN = 256, 4  # so that a short stream has a sample too
-_PLACE = 2  # of the sampled image in each group: the calls at a batch's end and start already wait for the step
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,7 +33,7 @@ class AdapterState(NamedTuple):
     at: Position
     images: int = 0  # that took a slot
     repeats: int = 0  # that were only answered
-    sample: tuple[tuple[int, int, float], ...] = ()  # rows of a `health.Sample`
+    sample: Sample = NO_SAMPLE
     # What the last pass still owes. Handing it over twice does no harm.
     answers: tuple[tuple[Call, np.ndarray], ...] = ()
     counts: tuple[tuple[int, int], ...] = ()
@@ -118,19 +115,11 @@ class CallQueue:
         if new.any():
             at, logits = self._feeder.submit(at, images[new])
             answers.append(logits)
-            now = now._replace(sample=(*now.sample, *self._sampled(now, images[new], logits))[-_SAMPLED:])
+            by_source = functools.partial(self._feeder.predict, at, source=True)
+            now = now._replace(sample=sampled(now.sample, now.images, logits, lambda few: by_source(images[new][few])))
         in_order = np.concatenate(answers)[np.argsort(np.argsort(new, kind="stable"))]
         parts = np.split(in_order, np.cumsum([len(call.images) for call in calls])[:-1])
         totals = now.images + int(new.sum()), now.repeats + int((~new).sum())
         latest = (*now.latest, *itertools.compress(hashes, new))
         owed = tuple(zip(calls, parts, strict=True)), tuple(counts.items())
         return AdapterState(at, *totals, now.sample, *owed, latest[len(latest) - at.pending :])
-
-    def _sampled(self, now: AdapterState, images: np.ndarray, logits: np.ndarray) -> list[tuple[int, int, float]]:
-        numbers = now.images + 1 + np.arange(len(images))
-        one_in = np.where(numbers <= EARLY_IMAGES, _EARLY_ONE_IN, health.ONE_IN)
-        chosen = np.flatnonzero(numbers % one_in == _PLACE)[-_SAMPLED:]
-        if not len(chosen):
-            return []
-        sample = health.sample_of(logits[chosen].argmax(1), self._feeder.predict(now.at, images[chosen], source=True))
-        return list(zip(*(column.tolist() for column in sample), strict=True))

@@ -17,7 +17,8 @@ from dptta_jax.config.recipe import ResolvedRecipe
 from dptta_jax.devices.mesh import REPLICATED, mesh_for, place
 from dptta_jax.engine import storing
 from dptta_jax.engine.gradient import GradientPrograms
-from dptta_jax.health import assessment as health
+from dptta_jax.health.assessment import assess
+from dptta_jax.health.sampling import NO_SAMPLE
 from dptta_jax.methods.records import Objective
 from dptta_jax.serving.calls import AdapterState, CallQueue
 from dptta_jax.serving.feeder import Feeder, Position
@@ -76,7 +77,8 @@ class Session:
 
     def reset(self) -> None:
         def at_the_source(now: AdapterState) -> AdapterState:
-            return self.calls.without_pending(now)._replace(at=Position(self.engine.reset(now.at.state)), sample=())
+            at = Position(self.engine.reset(now.at.state))
+            return self.calls.without_pending(now)._replace(at=at, sample=NO_SAMPLE)
 
         self.calls.change(at_the_source)
         self._noise_before, self._steps_before = 0.0, 0
@@ -93,10 +95,7 @@ class Session:
 
     def health(self, now: AdapterState) -> dict[str, Any]:
         finite, gradient = all(np.isfinite(one).all() for one in self.tensors(now).values()), now.at.state.gradient
-        sample = health.Sample(*map(np.array, zip(*now.sample, strict=True))) if now.sample else health.NO_SAMPLE
-        return health.assess(
-            sample, self.piled_up_noise(now), finite, rollbacks_of(gradient and gradient.learner.watch)
-        )
+        return assess(now.sample, self.piled_up_noise(now), finite, rollbacks_of(gradient and gradient.learner.watch))
 
     def piled_up_noise(self, now: AdapterState) -> float:
         """That of earlier noise epochs is independent of this one's, and fades with the pull."""

@@ -29,7 +29,9 @@ from dptta_jax.storage.workdir import Workdir
 FORMAT_VERSION = 3
 FOLDER = "checkpoint"
 _PROGRESS = f"{FOLDER}/progress.json"
-_OURS = re.compile(r"state-\d+|\d+\.npz|progress\.json|\.(state-\d+|\d+\.npz|progress\.json)\.partial.*")
+_SOURCE_ROWS = f"{FOLDER}/outputs/source.npz"
+_NAMES = r"state-\d+|(\d+|source)\.npz|progress\.json"
+_OURS = re.compile(rf"{_NAMES}|\.({_NAMES})\.partial.*")
 Leaves = dict[str, np.ndarray]
 
 
@@ -137,6 +139,19 @@ def read_outputs(files: Sequence[Path], position: int) -> Iterator[np.ndarray]:
         with np.load(file) as chunk:
             if chunk.files:  # or it was saved between two rounds of learning
                 yield chunk[f"arr_{position}"]
+
+
+def save_source_rows(workdir: Workdir, rows: np.ndarray) -> None:
+    """What the source model has predicted so far, after the wave's last step."""
+    with workdir.writing(_SOURCE_ROWS) as path, path.open("wb") as file:
+        np.savez_compressed(file, rows=rows)
+
+
+def read_source_rows(workdir: Workdir) -> np.ndarray | None:
+    if not workdir.exists(_SOURCE_ROWS):
+        return None
+    with workdir.reading(_SOURCE_ROWS) as path, _if_damaged(workdir), np.load(path) as saved:
+        return saved["rows"]
 
 
 def unfinished_progress(workdir: Workdir, trials: Sequence[str], finished: Sequence[str]) -> Progress | None:

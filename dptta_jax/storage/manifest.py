@@ -10,7 +10,9 @@ from dptta_jax.storage.workdir import Workdir
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
 THE_DATA_SETS = "the data set's own"  # classes
-_OUR_NAMES = ("results.json", "predictions.csv", "diagnostics.csv", "model", "checkpoint", "trials", "presets.csv")
+_OUR_NAMES = (
+    "results.json", "predictions.csv", "diagnostics.csv", "report.html", "model", "checkpoint", "trials", "presets.csv",
+)  # fmt: skip
 _HASHED = {
     "weights": "the model's weights have changed",
     "model_config": "the model's config has changed",

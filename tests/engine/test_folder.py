@@ -94,7 +94,6 @@ def test_rule_7_repeats_in_the_stream_cost_as_if_they_met_in_one_sum(fields):
 
 def test_the_heads_rounds_cost_one_pass_and_the_finished_model_predicts(tmp_path, fields, monkeypatch, capsys):
     reads, read_image = [], loader.read_image
-    monkeypatch.setattr("dptta_jax.running.checkup.Checkup.health", lambda *_: None)
     monkeypatch.setattr(loader, "read_image", lambda *given: reads.append(1) or read_image(*given))
     results = run(tmp_path / "run", fields, "mix", noise_multiplier=0)
     assert len(reads) == 20 and results["predictions"] == results["config"]["predictions"] == "final"

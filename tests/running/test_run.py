@@ -40,6 +40,7 @@ def test_writes_its_files_and_compiles_the_step_once(tmp_path, tiny, capsys, cap
     assert {path.name for path in tmp_path.iterdir()} - {".lock"} == {
         "model",
         "predictions.csv",
+        "report.html",
         "results.json",
         "run.json",
     }

@@ -269,7 +269,7 @@ def test_health_warns_of_a_ruined_adapter_alone():
     usual = toy_predict(TOY_PARAMS, images).mean(0)
     varied = OWN | {"predict": lambda params, x: toy_predict(params, x) - usual, "adapts": "norm.*", "clip_norm": 1}
     sound, ruined = (Adapter(**varied, learning_rate=rate, batch_size=8, noise_seed=0) for rate in (0.001, 30.0))
-    assert sound.health["status"] == "ok"
+    assert sound.health["status"] == "unknown"
     sound(images), ruined(images)
     assert (sound.health["status"], ruined.health["status"]) == ("ok", "warning"), ruined.health
     assert 0 < sound.health["piled_up_noise"] < 0.01 < ruined.health["piled_up_noise"]

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from dptta_jax.health.assessment import Sample, assess
+from dptta_jax.health.assessment import assess
+from dptta_jax.health.sampling import Sample
 
 
 def stream(classes, source_accuracy, length=64):
