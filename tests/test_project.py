@@ -11,6 +11,7 @@ import sys
 
 import pytest
 
+import dptta_jax
 from dptta_jax import audit
 from dptta_jax.adapt.modes import MODES
 from dptta_jax.data.catalog import CORRUPTIONS, TUNING_CORRUPTIONS
@@ -89,6 +90,22 @@ def test_documented_commands_are_accepted(command, stand_ins, tiny_model, tmp_pa
     else:
         importlib.import_module(module).main([*words, "--dry_run"])
     assert "Model " in capsys.readouterr().out
+
+
+def test_the_recipe_in_the_manual_is_the_example():
+    assert blocks(ROOT / "docs/recipes.md", "python") == [(ROOT / "examples/centring.py").read_text()]
+
+
+def test_configs_and_examples_import_public_names_alone():
+    for path in (*ROOT.glob("configs/**/*.py"), *ROOT.glob("examples/*.py")):
+        names = {name.removeprefix("dptta_jax.") for name in imported(path) if name.startswith("dptta_jax.")}
+        assert names <= set(dptta_jax.__all__), path
+
+
+def test_no_code_outside_autos_folder_imports_it_but_the_table_of_methods():
+    package = ROOT / "dptta_jax"
+    importers = {path for path in package.rglob("*.py") if any(".methods.auto" in name for name in imported(path))}
+    assert {path for path in importers if path.parent.name != "auto"} <= {package / "methods/registry.py"}
 
 
 def test_the_worked_example_is_one_short_file_and_runs_in_every_mode(tmp_path, tiny):

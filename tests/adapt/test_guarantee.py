@@ -1,9 +1,13 @@
 """Rules 1 to 4 of the guarantee, for every method, on the product's compiled step."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
+from dptta_jax import clip_and_noise
+from dptta_jax.adapt import private_step
 from dptta_jax.methods.registry import METHODS
 from tests.helpers import TOY, Driver, plan, random_images, shared_driver, toy_method, toy_predict, toy_with
 
@@ -50,17 +54,25 @@ def test_rule_1_the_sum_is_the_sum_of_each_image_alone(name):
     np.testing.assert_allclose(second_step(name, IMAGES)[0], np.sum(alone, 0), atol=1e-7)
 
 
-@every_method
-@both_noises
-def test_rule_1_the_state_depends_on_images_only_through_the_noised_sum(name, noise):
-    """Under overwhelming noise the sum is rounded away, so any other trace of the images would show."""
-    states = []
+@pytest.mark.parametrize(("name", "leak"), [*((name, 0.0) for name in METHODS), ("tent", 1e-4)])
+def test_rules_1_and_9_the_state_depends_on_images_only_through_the_noised_sum(name, leak, monkeypatch):
+    """The sum is withheld from the noise, so any trace of the images came another way, as the planted leak does."""
+
+    def blinded(*given, **options):
+        def update(summed, state):
+            noised, state = real.update(dataclasses.replace(summed, total=0 * summed.total), state)
+            return noised + leak * summed.total, state
+
+        real = clip_and_noise(*given, **options)
+        return real._replace(update=update)
+
+    monkeypatch.setattr(private_step, "clip_and_noise", blinded)
+    run, states = Driver(toy_method(name), "dp", noise="correlated", devices=1, microbatch=8), []
     for images in (IMAGES, np.float32(random_images(8, 9))):
-        run = driver(name, noise).start(rate=1e-14, sigma=1e13)
+        run.start(rate=0.1, sigma=1.0).step(images)
         run.step(images)
         states.append(jax.tree.leaves(run.runner.get(run.state)))
-    for one, other in zip(*states, strict=True):
-        np.testing.assert_array_equal(one, other)
+    assert all(map(np.array_equal, *states)) == (not leak)
 
 
 def test_rule_1_a_model_with_batch_statistics_still_sees_one_image():

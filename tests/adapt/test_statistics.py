@@ -3,7 +3,6 @@
 import functools
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -69,18 +68,6 @@ def test_rules_1_2_and_8_hold_for_the_built_in_statistics(name):
     for other in (255 - IMAGES[3], np.inf, 1e30, -1e18, 0.0):
         assert np.linalg.norm(gathered(run, replaced(other)) - masked) <= 1 + 1e-5
     np.testing.assert_array_equal(np.delete(run.step(replaced(0.0))[1], 3, 0), np.delete(logits, 3, 0))
-
-
-@pytest.mark.parametrize("name", WITH_STATISTICS)
-def test_rules_1_and_9_the_state_depends_on_images_only_through_the_noised_sum(name):
-    """Under overwhelming noise the sum is rounded away, so any other trace of the images would show."""
-    states = []
-    for images in (IMAGES, np.float32(random_images(8, 9))):
-        run = shared_driver(name, "dp").start(rate=1e-14, sigma=1e13)
-        run.step(images)
-        states.append(jax.tree.leaves(run.runner.get(run.state)))
-    for one, other in zip(*states, strict=True):
-        np.testing.assert_array_equal(one, other)
 
 
 def test_rule_8_a_loss_reads_earlier_releases_only():

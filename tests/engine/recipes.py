@@ -17,7 +17,7 @@ def _noted(state, release, context):
 
 
 def _colour(state, observation):
-    return observation.image.mean((0, 1)) / 255
+    return observation.image.mean((0, 1)) / 220
 
 
 def _chances(state, observation):

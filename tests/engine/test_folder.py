@@ -68,9 +68,9 @@ def test_rule_12_a_round_has_the_noise_that_it_reports_and_that_its_share_asks_f
 def test_rules_1_and_2_a_release_is_the_sum_of_clipped_terms_over_a_public_count(tmp_path, fields):
     (fields["data.source"] / "ant/000.png").write_bytes(b"no picture")
     run(tmp_path / "run", fields, "colour", noise_multiplier=0)
-    colours = IMAGES[1:].mean((1, 2)) / 255
+    colours = IMAGES[1:].mean((1, 2)) / 220
     clipped = colours / np.maximum(np.linalg.norm(colours, axis=1, keepdims=True), 1)
-    assert (clipped != colours).any()
+    assert 0 < (clipped != colours).any(1).mean() < 1
     np.testing.assert_allclose(recipes.RELEASES[-1].mean, clipped.sum(0) / 20, rtol=1e-5)
 
 

@@ -17,7 +17,7 @@ from dptta_jax import UserError, report
 from dptta_jax.data import loader
 from dptta_jax.errors import SourceLost
 from dptta_jax.privacy import keys
-from dptta_jax.running import loop
+from dptta_jax.running import batches
 from dptta_jax.storage import checkpoint
 from dptta_jax.storage.workdir import Workdir
 from tests import helpers
@@ -173,13 +173,13 @@ def test_a_changed_byte_in_a_checkpoint_is_named_before_any_step(tmp_path, field
         data = bytearray(path.read_bytes())
         data[data.index(b'"step": ') + 8 if part == "progress.json" else len(data) // 2] ^= 1
         path.write_bytes(data)
-    monkeypatch.setattr(loop, "load_batches", None)
+    monkeypatch.setattr(batches, "load_batches", None)
     with pytest.raises(UserError, match="checkpoint .* is damaged"):
         run(tmp_path / "run", fields)
 
 
 def test_a_lost_source_stops_the_run_where_it_is_and_it_resumes(tmp_path, fields, unbroken, monkeypatch, capsys):
-    source, put_batch = shutil.copytree(fields["data.source"], tmp_path / "images"), loop.put_batch
+    source, put_batch = shutil.copytree(fields["data.source"], tmp_path / "images"), batches.put_batch
     fields = fields | {"noise_seed": 0, "data.source": source}
 
     def put_and_lose(*given):
@@ -188,7 +188,7 @@ def test_a_lost_source_stops_the_run_where_it_is_and_it_resumes(tmp_path, fields
         return put_batch(*given)
 
     with monkeypatch.context() as patch, pytest.raises(SourceLost):
-        patch.setattr(loop, "put_batch", put_and_lose)
+        patch.setattr(batches, "put_batch", put_and_lose)
         patch.setattr(loader, "_IMAGES_AHEAD", 8)
         run(tmp_path / "run", fields)
     assert not (tmp_path / "run/results.json").exists()

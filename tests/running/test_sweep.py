@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from dptta_jax import UserError, sweep
-from dptta_jax.running import job, loop
+from dptta_jax.running import batches, job
+from dptta_jax.running.outputs import Outputs
 from dptta_jax.running.waves import Compiler
 from tests import helpers
 from tests.helpers import results, run, run_sweep, weights
@@ -13,8 +14,10 @@ from tests.running.interruptions import signalled_at
 @pytest.mark.parametrize("microbatch", [1, 32])  # trials in turn, and several at once
 def test_each_trial_equals_its_single_run_and_one_decoding_serves_all(tmp_path, tiny, monkeypatch, microbatch):
     fields = tiny | {"noise_seed": 3, "export_model": True, "noise": "correlated", "microbatch": microbatch}
-    loads, load_batches = [], loop.load_batches
-    monkeypatch.setattr(loop, "load_batches", lambda *given, **named: loads.append(1) or load_batches(*given, **named))
+    loads, load_batches = [], batches.load_batches
+    monkeypatch.setattr(
+        batches, "load_batches", lambda *given, **named: loads.append(1) or load_batches(*given, **named)
+    )
     trials = run_sweep(
         tmp_path / "sweep", fields, {"mode": "dp,plain", "epsilon": "1,5,10", "setting": "continual,episodic"}
     )
@@ -37,7 +40,7 @@ def test_one_step_is_left_in_flight_however_many_cohorts_there_are():
         def block_until_ready(self):
             in_flight.remove(self)
 
-    outputs, in_flight = loop._Outputs([None] * 40, batch_size=8), []
+    outputs, in_flight = Outputs([1] * 40, batch_size=8, steps=0), []
     for cohort in [*range(40)] * 2:
         in_flight.append(newest := Summary())
         outputs.add(cohort, newest)
@@ -73,12 +76,24 @@ def test_a_stopped_sweep_in_waves_repeats_no_finished_trial(tmp_path, tiny):
     )
 
 
+def test_a_finished_sweep_takes_another_epsilon_and_states_the_new_total(tmp_path, tiny, capsys):
+    run_sweep(tmp_path, tiny, {"epsilon": "1,10"})
+    finished = {path: path.read_bytes() for path in tmp_path.glob("trials/*/*")}
+    capsys.readouterr()
+    trials = run_sweep(tmp_path, tiny, {"epsilon": "1,5,10"})
+    assert all(path.read_bytes() == before for path, before in finished.items())
+    assert [results(trial)["config"]["epsilon"] for trial in trials] == [1, 10, 5]
+    assert "ε = 11.9" in capsys.readouterr().out  # μ² = 4 · (1/8.449² + 1/1.960² + 1/1.082²)
+    with pytest.raises(UserError, match="which is now left out"):
+        run_sweep(tmp_path, tiny, {"epsilon": "5,10"})
+
+
 def test_tuning_winners_become_presets(tmp_path, capsys):
     demo = {"data.limit": 256, "data.corruptions": "brightness", "data.source": "demo:tuning", "clip_norm": 0.1}
     trials = run_sweep(tmp_path, demo | {"noise_seed": 0}, {"learning_rate": "0,3,1000"})
     best = max(map(results, trials), key=lambda result: result["mean_top1"])["config"]
     recipe = helpers.plan({"presets": tmp_path / "presets.csv"}).recipe
-    assert recipe.hyper[:2] == (best["learning_rate"], 0.1) and "No preset fits" not in recipe.origin
+    assert recipe.hyper[:2] == (best["learning_rate"], 0.1) and "No preset fits" not in recipe.choice.origin
     assert "flatters" not in capsys.readouterr().out
 
 
