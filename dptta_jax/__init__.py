@@ -15,6 +15,7 @@ from dptta_jax.output import Output
 from dptta_jax.privacy.accounting import epsilon_for, noise_multiplier_for
 from dptta_jax.privacy.clipping import ClippedSum, clipped_sum
 from dptta_jax.privacy.history import total_epsilon
+from dptta_jax.privacy.optimizer import private_optimizer
 from dptta_jax.privacy.sampling import poisson_batches
 from dptta_jax.privacy.transforms import clip_and_noise, clip_per_example
 
@@ -48,6 +49,7 @@ __all__ = [
     "epsilon_for",
     "noise_multiplier_for",
     "poisson_batches",
+    "private_optimizer",
     "total_epsilon",
 ]
 _ON_FIRST_USE = {"Adapter": "dptta_jax.serving.adapter", "default_config": "dptta_jax.config.files"}

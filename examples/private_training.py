@@ -66,34 +66,25 @@ def train(model: ConvNet, images: np.ndarray, labels: np.ndarray, epochs: int, e
     rate, steps_an_epoch = BATCH_SIZE / len(images), round(len(images) / BATCH_SIZE)
     steps = epochs * steps_an_epoch
     sigma = dptta_jax.noise_multiplier_for(epsilon, DELTA, sampling_rate=rate, steps=steps)
-    tx = optax.chain(
-        dptta_jax.clip_and_noise(CLIP_NORM, sigma, expected_batch_size=BATCH_SIZE, axis_name="data"),
-        optax.sgd(LEARNING_RATE, MOMENTUM),
-    )
+    optimizer = optax.sgd(LEARNING_RATE, MOMENTUM)
+    tx = dptta_jax.private_optimizer(optimizer, CLIP_NORM, sigma, expected_batch_size=BATCH_SIZE, axis_name="data")
     graph, params = nnx.split(model)
     mesh = Mesh(jax.devices(), "data")
 
     def loss(params: nnx.State, image: jax.Array, label: jax.Array) -> jax.Array:
         return optax.softmax_cross_entropy_with_integer_labels(nnx.merge(graph, params)(image), label)
 
+    # One image at a time stays in a core's cache. An accelerator takes its whole share.
+    clipped_grad = tx.clipped_grad(loss, microbatch_size=1 if jax.default_backend() == "cpu" else None)
+
     @jax.jit
     @jax.shard_map(mesh=mesh, in_specs=(P(), P(), P("data")), out_specs=P())
     def step(params: nnx.State, state: optax.OptState, batch: tuple) -> tuple[nnx.State, optax.OptState]:
-        own = jax.lax.pcast(params, "data", to="varying")  # or jax.grad would sum across devices before clipping
-
-        def add(total: dptta_jax.ClippedSum, microbatch: tuple) -> tuple[dptta_jax.ClippedSum, None]:
-            x, y, mask = microbatch
-            grads = jax.vmap(jax.grad(loss), in_axes=(None, 0, 0))(own, x, y)
-            return total + dptta_jax.clipped_sum(grads, CLIP_NORM, mask), None
-
-        # One image at a time stays in a core's cache. An accelerator takes its whole share.
-        split = (-1, 1) if jax.default_backend() == "cpu" else (1, -1)
-        microbatches = tuple(array.reshape(*split, *array.shape[1:]) for array in batch)
-        total, _ = jax.lax.scan(add, dptta_jax.ClippedSum.zeros_like(own), microbatches)
-        updates, state = tx.update(total, state, params)
+        x, y, mask = batch
+        updates, state = tx.update(clipped_grad(params, x, y, mask=mask), state, params)
         return optax.apply_updates(params, updates), state
 
-    params, state = jax.device_put((params, tx.init(params)), NamedSharding(mesh, P()))  # the state holds the key
+    params, state = jax.device_put((params, tx.init(params)), NamedSharding(mesh, P()))
     batches = dptta_jax.poisson_batches(len(images), rate, steps, multiple=mesh.size * math.ceil(32 / mesh.size))
     for done, (indices, mask) in enumerate(batches, 1):
         params, state = step(params, state, (images[indices], labels[indices], mask))

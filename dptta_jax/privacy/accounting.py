@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Iterable
 
-from dptta_jax.privacy.checks import check_count, check_rate
+from dptta_jax.privacy.checks import check_rate, whole_count, whole_steps
 from dptta_jax.privacy.sampling import calibrate_sampled, sampled_epsilon
 from dptta_jax.privacy.strategies import FOR_MOMENTUM, FOR_PLAIN_SGD, INDEPENDENT, Strategy, strategy_for
 
@@ -43,7 +43,7 @@ def noise_multiplier_for(
         max_appearances: how often one record may appear. Without `min_separation`, anywhere in the stream.
         sampling_rate: for `poisson_batches`, with `steps`. The guarantee is then for adding or removing one record,
             not for replacing one, and for independent noise only.
-        steps: the length of the whole run.
+        steps: the length of the whole run. A fraction is rounded up, as in `poisson_batches`.
         min_separation: the fewest steps between two appearances: for epochs in a fixed order, the steps of an epoch.
         noise: with `min_separation`, the noise that `clip_and_noise` is given. None covers either.
         momentum: likewise.
@@ -51,6 +51,8 @@ def noise_multiplier_for(
     _check_delta(delta)
     if not 0 < epsilon < math.inf:
         raise ValueError(f"epsilon must be a finite number above 0, not {epsilon}. Try 1 (strong) to 20 (weak).")
+    if steps is not None and not whole_steps(steps):
+        raise ValueError("steps is 0, and such a run needs no noise. Give the length of the whole run.")
     strategies = _strategies(noise, momentum)
     if sampling_rate is not None:
         run = _sampled_run(sampling_rate, steps, max_appearances, min_separation, noise)
@@ -89,7 +91,8 @@ def epsilon_for(
     if sampling_rate is not None:
         run = _sampled_run(sampling_rate, steps, max_appearances, min_separation, noise)
         return sampled_epsilon(sigma, float(delta), *run)
-    return _epsilon(sigma / _cost(max_appearances, min_separation, steps, strategies), float(delta))
+    cost = _cost(max_appearances, min_separation, steps, strategies)
+    return _epsilon(sigma / cost, float(delta)) if cost else 0.0
 
 
 @functools.lru_cache(maxsize=1024)
@@ -134,22 +137,22 @@ def _strategies(noise: str | None, momentum: float | None) -> tuple[Strategy, ..
 
 
 def _cost(appearances: int, separation: int | None, steps: int | None, strategies: tuple[Strategy, ...]) -> float:
-    check_count("max_appearances", appearances)
+    appearances = whole_count("max_appearances", appearances)
     if separation is None:
         if steps is not None:
             raise ValueError("steps needs sampling_rate, or min_separation. For a single pass, leave it out.")
         return float(appearances)
-    check_count("min_separation", separation)
+    separation = whole_count("min_separation", separation)
     if steps is None:
         raise ValueError("min_separation needs steps, the length of the whole run, and max_appearances, its epochs.")
-    check_count("steps", steps)
+    if not (steps := whole_steps(steps)):
+        return 0.0
     if appearances == 1 and steps > separation:
         raise ValueError(
             f"{steps} steps at a min_separation of {separation} are {math.ceil(steps / separation)} epochs. "
             "Give that count as max_appearances."
         )
-    run = int(appearances), int(separation), int(steps)
-    return max(strategy.repeat_cost(*run) for strategy in (INDEPENDENT, *strategies))
+    return max(strategy.repeat_cost(appearances, separation, steps) for strategy in (INDEPENDENT, *strategies))
 
 
 def _sampled_run(
@@ -158,7 +161,6 @@ def _sampled_run(
     check_rate(rate)
     if steps is None:
         raise ValueError("sampling_rate needs steps: the count of batches in the whole run, epochs / sampling_rate.")
-    check_count("steps", steps)
     if noise == "correlated":
         raise ValueError(
             "Poisson sampling is accounted for independent noise only. For correlated noise, use a fixed order, "
@@ -168,7 +170,7 @@ def _sampled_run(
         raise ValueError(
             "With sampling_rate, steps pays for every epoch. Leave out max_appearances and min_separation."
         )
-    return float(rate), int(steps)
+    return float(rate), whole_steps(steps)
 
 
 def _check_delta(delta: float) -> None:

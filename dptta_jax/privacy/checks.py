@@ -16,9 +16,17 @@ def check_number(name: str, value: Any, zero_allowed: bool = False) -> None:
         )
 
 
-def check_count(name: str, value: Any) -> None:
-    if not (_is_finite(value) and value >= 1 and value == int(value)):
+def whole_count(name: str, value: Any) -> int:
+    if not (_is_finite(value) and value > 0 and math.isclose(value, round(float(value)), rel_tol=3e-7)):
         raise ValueError(f"{name} must be a whole number of 1 or more, not {value}.")
+    return round(float(value))
+
+
+def whole_steps(steps: Any) -> int:
+    """A count such as epochs / sampling_rate. It is rounded up, unless it misses a whole number only by rounding."""
+    check_number("steps", steps, zero_allowed=True)
+    steps = float(steps)
+    return round(steps) if math.isclose(steps, round(steps), rel_tol=3e-7) else math.ceil(steps)
 
 
 def check_rate(value: Any) -> None:

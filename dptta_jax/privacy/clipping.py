@@ -20,21 +20,28 @@ class ClippedSum:
         total: the sum, shaped like the parameters.
         slots: how many examples it spans, masked ones included.
         clip_norm: the largest norm that any of them was allowed.
+        unmasked: whether any part came without a mask, so that its padding may have counted.
     """
 
     total: PyTree = dataclasses.field(repr=False)
     slots: jax.Array
     clip_norm: jax.Array
+    unmasked: ArrayLike = False
 
     @classmethod
     def zeros_like(cls, params: PyTree) -> "ClippedSum":
         """The empty sum, to start a `scan` from."""
         total = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.float32), params)
-        return cls(total, jnp.float32(0), jnp.float32(0))
+        return cls(total, jnp.float32(0), jnp.float32(0), jnp.array(False))
 
     def __add__(self, other: "ClippedSum") -> "ClippedSum":
         total = jax.tree.map(jnp.add, self.total, other.total)
-        return ClippedSum(total, self.slots + other.slots, jnp.maximum(self.clip_norm, other.clip_norm))
+        unmasked = jnp.logical_or(self.unmasked, other.unmasked)
+        return ClippedSum(total, self.slots + other.slots, jnp.maximum(self.clip_norm, other.clip_norm), unmasked)
+
+    def __contains__(self, name: object) -> bool:
+        """Flax's `TrainState.apply_gradients` looks for a collection of its own in the gradients."""
+        return False
 
 
 def clipped_sum(per_example_grads: PyTree, clip_norm: ArrayLike, mask: ArrayLike | None = None) -> ClippedSum:
@@ -56,6 +63,7 @@ def weighted_clipped_sum(per_example_grads: PyTree, clip_norm: ArrayLike, weight
     if any(jnp.iscomplexobj(leaf) for leaf in jax.tree.leaves(per_example_grads)):
         raise ValueError("Complex gradients are not supported. Keep the real and imaginary parts as real parameters.")
     slots = _batch_length(per_example_grads)
+    unmasked = jnp.array(weights is None)
     weights = jnp.ones(slots, jnp.float32) if weights is None else jnp.asarray(weights, jnp.float32)
     if weights.shape != (slots,):
         raise ValueError(f"mask has shape {weights.shape}, but there are {slots} examples. Give one flag for each.")
@@ -65,7 +73,7 @@ def weighted_clipped_sum(per_example_grads: PyTree, clip_norm: ArrayLike, weight
         weights = jax.sharding.reshard(weights, split.update(spec=split.spec[:1]))
     clip_norm = jnp.asarray(clip_norm, jnp.float32)
     clipped = jax.vmap(clip, in_axes=(0, None, 0))(per_example_grads, clip_norm, weights)
-    return ClippedSum(jax.tree.map(_sum_of_rows, clipped), jnp.float32(slots), clip_norm)
+    return ClippedSum(jax.tree.map(_sum_of_rows, clipped), jnp.float32(slots), clip_norm, unmasked)
 
 
 @jax.jit

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import io_callback
 
 from dptta_jax.privacy import chacha
 
@@ -16,18 +15,6 @@ WORDS = 8
 def secret_key() -> np.ndarray:
     """All 256 bits of a key, from the operating system."""
     return np.frombuffer(os.urandom(4 * WORDS), np.uint32).copy()
-
-
-def secret_key_at_run_time(*inputs: Any) -> jax.Array:
-    """A new secret key each time that the surrounding program runs, also under `jit`.
-
-    The callback takes a value from each of `inputs`, so that a `vmap` over any of them draws a key for each lane.
-    """
-    leaves = jax.tree.leaves(inputs)
-    witnesses = [jnp.sum(jax.lax.stop_gradient(leaf)) for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
-    if not witnesses and not isinstance(jnp.zeros(()), jax.core.Tracer):
-        return jnp.asarray(secret_key())
-    return io_callback(lambda *_: secret_key(), jax.ShapeDtypeStruct((WORDS,), jnp.uint32), *witnesses)
 
 
 def key_bits(key: Any) -> jax.Array:

@@ -1,7 +1,10 @@
 """Ways to call the transforms that would void the guarantee, or waste it, with no error of their own."""
 
+import difflib
 import traceback
 import warnings
+from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 import jax
@@ -15,6 +18,13 @@ from dptta_jax.privacy.strategies import Strategy
 Shapes = tuple[tuple[int, ...], ...]
 
 _ACCUMULATE = "To spread a step over microbatches, add up their dptta_jax.clipped_sum(...) and pass that to update."
+_WRAP = "Use dptta_jax.private_optimizer(optimizer, ..., trainable=...), which puts everything in the right order."
+MASK_NEEDED = (
+    "With expected_batch_size, pass the mask= that poisson_batches gives, or its padding counts as examples. For a "
+    "batch with no padding, pass a mask that is all True."
+)
+# These hand the gradients on untouched, and return only what is made from the result.
+_SAFE_WRAPPERS = {"chain", "named_chain", "inject_hyperparams", "masked", "partition", "lookahead", "schedule_free"}
 
 
 def shapes_of(tree: PyTree) -> Shapes:
@@ -57,10 +67,28 @@ def check_pricing(noise_multiplier: Any, strategy: Strategy, expected_batch_size
         )
 
 
+def check_whole_tree(tree: PyTree) -> None:
+    def is_hidden(node: Any) -> bool:
+        return isinstance(node, optax.MaskedNode)
+
+    if any(map(is_hidden, jax.tree.leaves(tree, is_hidden))):
+        raise ValueError(
+            "optax.masked or multi_transform hides some parameters from the clipping. Their gradients would pass "
+            f"through without noise, or be a second release. {_WRAP}"
+        )
+
+
+def check_keywords(names: Iterable[str]) -> None:
+    """Optax has a transform ignore the keywords of others, so a misspelt mask would go unnoticed."""
+    if close := difflib.get_close_matches("mask", [name.lower() for name in names], cutoff=0.7):
+        raise ValueError(f"update has no keyword {close[0]!r}. Did you mean mask=?")
+
+
 def check_wrappers() -> None:
     """Called from `init`. Optax tells a transform nothing of what surrounds it, so this looks at who is calling."""
     for frame, _ in traceback.walk_stack(None):
-        if not frame.f_globals.get("__name__", "").startswith("optax."):
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith("optax.") or module.startswith("optax.tree_utils"):
             continue
         caller = frame.f_code.co_qualname.partition(".")[0]
         if caller == "MultiSteps":
@@ -69,8 +97,22 @@ def check_wrappers() -> None:
             raise ValueError(
                 "optax.apply_if_finite around the clipping would let one example cancel a step. A non-finite example "
                 "already counts as zero. Wrap only what follows: "
-                "optax.chain(clip_and_noise(...), optax.apply_if_finite(optimizer, ...))."
+                "private_optimizer(optax.apply_if_finite(optimizer, ...), ...)."
             )
+        if caller not in _SAFE_WRAPPERS:
+            raise ValueError(f"optax's {caller} would see the gradients before they are clipped. {_WRAP}")
+        if _follows_another(caller, frame):
+            raise ValueError(
+                "The clipping must come first in a chain: a transform before it can mix the examples of a batch. "
+                + _WRAP
+            )
+
+
+def _follows_another(caller: str, frame: FrameType) -> bool:
+    if caller == "named_chain":
+        return bool(frame.f_locals.get("states"))
+    chained = frame.f_back.f_locals.get("init_fns", ()) if caller == "chain" and frame.f_back else ()
+    return frame.f_code.co_name == "<genexpr>" and frame.f_locals.get("fn") in chained[1:]
 
 
 def warn_of_noise_per_microbatch() -> None:

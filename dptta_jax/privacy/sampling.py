@@ -2,13 +2,14 @@
 
 import functools
 import math
+import operator
 import secrets
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from dptta_jax.privacy.checks import check_count, check_rate
+from dptta_jax.privacy.checks import check_rate, whole_count, whole_steps
 
 _SMALLEST_SIGMA = 0.1  # below it the accountant's grid outgrows memory, and ε is in the tens or more
 
@@ -39,19 +40,19 @@ def poisson_batches(
     from jax_privacy import batch_selection  # slow to import
     from randomgen import ChaCha
 
-    check_count("num_examples", num_examples)
+    num_examples, steps = whole_count("num_examples", num_examples), whole_steps(steps)
     check_rate(sampling_rate)
-    check_count("steps", steps)
     if multiple is None:
         spread = math.sqrt(num_examples * sampling_rate * (1 - sampling_rate))
         multiple = 2 ** math.ceil(math.log2(max(8, 2 * spread)))
-    check_count("multiple", multiple)
+    multiple = whole_count("multiple", multiple)
     # numpy's own generators are not cryptographic.
-    generator = np.random.Generator(ChaCha(key=secrets.randbits(256) if seed is None else seed % 2**256, rounds=20))
+    key = secrets.randbits(256) if seed is None else operator.index(seed) % 2**256
+    generator = np.random.Generator(ChaCha(key=key, rounds=20))
     sampler = batch_selection.CyclicPoissonSampling(
-        float(sampling_rate), int(steps), partition_type=batch_selection.PartitionType.INDEPENDENT
+        float(sampling_rate), steps, partition_type=batch_selection.PartitionType.INDEPENDENT
     )
-    return (_padded(chosen, int(multiple)) for chosen in sampler.batch_iterator(int(num_examples), generator))
+    return (_padded(chosen, multiple) for chosen in sampler.batch_iterator(num_examples, generator))
 
 
 def _padded(chosen: np.ndarray, multiple: int) -> PoissonBatch:
@@ -64,6 +65,8 @@ def sampled_epsilon(sigma: float, delta: float, rate: float, steps: int) -> floa
     """By the PLD accountant; or by the looser Rényi one where that gives out, at a tiny σ or δ."""
     import dp_accounting  # slow to import
 
+    if not steps:
+        return 0.0
     if sigma < 1e-6:
         return math.inf
     step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(sigma))

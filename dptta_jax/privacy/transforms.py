@@ -2,7 +2,6 @@
 
 import functools
 import numbers
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,8 +10,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from dptta_jax.privacy import devices, hints, hosts, keys, misuse
-from dptta_jax.privacy.checks import check_noise_fits, check_number
+from dptta_jax.privacy import devices, hints, keys, misuse
+from dptta_jax.privacy.checks import check_noise_fits, check_number, whole_steps
 from dptta_jax.privacy.clipping import ClippedSum, PyTree, clipped_sum
 from dptta_jax.privacy.noise import NoiseState, add_noise, start_epoch
 from dptta_jax.privacy.strategies import Strategy, strategy_for
@@ -37,9 +36,9 @@ def clip_per_example(
         return optax.EmptyState()
 
     def update(
-        updates: PyTree, state: optax.EmptyState, params: PyTree = None, *, mask: ArrayLike | None = None, **_: Any
+        updates: PyTree, state: optax.EmptyState, params: PyTree = None, *, mask: ArrayLike | None = None, **others: Any
     ) -> tuple[PyTree, optax.EmptyState]:
-        summed = clipping.sum(updates, params, mask)
+        summed = clipping.sum(updates, params, mask, others)
         return jax.tree.map(lambda total: total / summed.slots, summed.total), state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -56,7 +55,7 @@ def clip_and_noise(
     axis_name: Hashable | None = None,
     expected_batch_size: ArrayLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """The private mean of per-example gradients: (Σ clip(gᵢ) + σ·C·noise) / B. Put it first in a chain.
+    """The private mean of per-example gradients: (Σ clip(gᵢ) + σ·C·noise) / B. It must be first in a chain.
 
     Guarantee: if each example is in one update only, and its gradient depends on other examples only through earlier
     outputs, then all outputs together are μ-GDP with μ = 2/σ, for replacing one example. `epsilon_for` gives ε,
@@ -64,7 +63,7 @@ def clip_and_noise(
 
     `update` takes gradients with a leading example axis of length B, and an optional `mask=`, True for a real example.
     Masked and non-finite examples add zero and still count in B. It also takes a sum of `clipped_sum`s, to spread one
-    step over microbatches. The output is float32. The state is secret, and each state must be used once.
+    step over microbatches. The output is float32. The state of correlated noise is secret.
 
     >>> tx = optax.chain(clip_and_noise(clip_norm=1.0, noise_multiplier=1.1), optax.sgd(0.1))
     >>> params = {"w": jnp.zeros(3)}
@@ -75,8 +74,8 @@ def clip_and_noise(
     Args:
         clip_norm: C. It may be traced.
         noise_multiplier: σ. It may be traced.
-        key: None draws a secret key from the operating system at each `init`. An integer or a JAX key makes the noise
-            reproducible, and so voids the guarantee unless it is secret and used for one `init` only.
+        key: None takes new randomness from the operating system at each `update`. An integer or a JAX key makes the
+            noise reproducible, and so voids the guarantee unless it is secret and each state is used once.
         noise: "independent", or "correlated", in which later noise cancels earlier noise at the same guarantee.
         steps: for correlated noise, the length of the run if it is known, which lowers the noise a little. Going on
             for longer is safe: the correlation starts afresh.
@@ -90,6 +89,7 @@ def clip_and_noise(
     check_noise_fits(clip_norm, noise_multiplier)
     if isinstance(steps, numbers.Real) and steps < 1:
         raise ValueError(f"steps must be 1 or more, or None if it is not known, not {steps}.")
+    steps = whole_steps(steps) if isinstance(steps, numbers.Real) else steps
     hinted = noise == "correlated" and any(isinstance(hint, jax.Array) for hint in (steps, momentum))
     # Both strategies have buffers of one shape, so either can start the state of a hinted one.
     strategy = noise if isinstance(noise, Strategy) else strategy_for(noise, 0.0 if hinted else momentum)
@@ -98,25 +98,23 @@ def clip_and_noise(
     def init(params: PyTree) -> NoiseState:
         clipping.init(params)
         misuse.warn_of_noise_per_microbatch()
-        if key is None:
-            secret = keys.secret_key_at_run_time(params, clip_norm, noise_multiplier)
-            bits = hosts.agree_at_init(secret, params, axis_name)
-        else:
-            bits = keys.key_bits(key)
-        state = start_epoch(strategy, bits, params)
+        state = start_epoch(strategy, keys.key_bits(0 if key is None else key), params)
         return hints.with_hints(state, steps, momentum) if hinted else state
 
     def update(
-        updates: PyTree, state: NoiseState, params: PyTree = None, *, mask: ArrayLike | None = None, **_: Any
+        updates: PyTree, state: NoiseState, params: PyTree = None, *, mask: ArrayLike | None = None, **others: Any
     ) -> tuple[PyTree, NoiseState]:
-        summed = clipping.sum(updates, params, mask)
-        state = _with_long_key(state)
-        state = state._replace(key=hosts.agree_at_update(state.key, summed.total, axis_name))
-        devices.check_noise_is_not_shared(summed.total, state.key)
-
+        summed = clipping.sum(updates, params, mask, others)
+        total = summed.total if expected_batch_size is None else _masked_or_nan(summed.total, updates, mask)
+        bits = keys.key_bits(state.key)
+        if key is not None:  # a state that began without a key has none before its first step
+            bits = jnp.where(bits.any(), bits, keys.key_bits(key))
+        if not isinstance(noise, Strategy):  # an adaptation step manages its own keys and devices
+            total, bits = devices.one_release(total, bits, axis_name, fresh=key is None)
+        state = state._replace(key=bits)
         # A sum that was clipped more loosely than this transform's C gets the noise that it needs.
         release = functools.partial(
-            add_noise, total=summed.total, clip_norm=summed.clip_norm, sigma=_before_rounding(noise_multiplier)
+            add_noise, total=total, clip_norm=summed.clip_norm, sigma=_before_rounding(noise_multiplier)
         )
         if hinted or isinstance(state.buffers, hints.HintedBuffers):
             total, state = hints.as_hinted(release, hints.with_hints(state, steps, momentum))
@@ -138,11 +136,14 @@ class _Clipping:
         self.initialised: set[misuse.Shapes] = set()
 
     def init(self, params: PyTree) -> None:
+        misuse.check_whole_tree(params)
         misuse.check_wrappers()
         self.initialised.add(misuse.shapes_of(params))
 
-    def sum(self, updates: PyTree, params: PyTree, mask: ArrayLike | None) -> ClippedSum:
+    def sum(self, updates: PyTree, params: PyTree, mask: ArrayLike | None, others: dict[str, Any]) -> ClippedSum:
         """Over all devices, with the divisor as its `slots`."""
+        misuse.check_keywords(others)
+        misuse.check_whole_tree(updates)
         if not isinstance(updates, ClippedSum):
             misuse.check_example_axis(updates, params, self.initialised)
             if self.divisor is None and any(shape[:1] == (0,) for shape in misuse.shapes_of(updates)):
@@ -163,12 +164,12 @@ def _before_rounding(sigma: ArrayLike) -> jax.Array:
     return jnp.asarray(sigma, jnp.float32) * (1 + float(jnp.finfo(sigma).eps) / 2 if halved else 1)
 
 
-def _with_long_key(state: NoiseState) -> NoiseState:
-    if jnp.shape(state.key) != (2,):
-        return state
-    warnings.warn(
-        "This state is from dptta_jax 0.1, and its noise key has only 64 bits. It goes on with a key of shape (8,) "
-        "that is no harder to guess. For a full key, replace this transform's state with that of a new init.",
-        stacklevel=3,
-    )
-    return state._replace(key=keys.key_bits(state.key))
+def _masked_or_nan(total: PyTree, given: PyTree, mask: ArrayLike | None) -> PyTree:
+    """Whether a traced `ClippedSum` had a mask is known only when the program runs."""
+    if not isinstance(given, ClippedSum):
+        unmasked: Any = mask is None and any(leaf.size for leaf in jax.tree.leaves(given))
+    elif isinstance(unmasked := given.unmasked, jax.core.Tracer):
+        return jax.tree.map(lambda leaf: jnp.where(unmasked, jnp.nan, leaf), total)
+    if unmasked:
+        raise ValueError(misuse.MASK_NEEDED)
+    return total

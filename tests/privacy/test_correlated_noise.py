@@ -57,11 +57,13 @@ def test_mu_holds_with_the_drift_of_float32(monkeypatch, sigma, hint):
     The drift's share of μ² grows with values · steps · σ², so a huge σ stands for a long stream on a real model.
     """
     steps, width = 3000, 64
-    monkeypatch.setattr(gaussian, "sample", lambda white, _: (white, jnp.full(width, 0.5), white))  # key = noise
+    planted = []
+    monkeypatch.setattr(gaussian, "sample", lambda key, _: (planted.pop(), jnp.full(width, 0.5), key))
     tx = clip_and_noise(1.0, sigma, 0, "correlated", steps=hint, momentum=0.9)
 
     def release(white, grad, state):
-        return tx.update(grad[None], state._replace(key=white))
+        planted.append(white)
+        return tx.update(grad[None], state)
 
     def step(states, inputs):
         white, grad = inputs
@@ -71,7 +73,7 @@ def test_mu_holds_with_the_drift_of_float32(monkeypatch, sigma, hint):
         other = jnp.round(output / grid) - jnp.round(release(zero, -grad, states[1])[0] / grid)
         return (first, release(other, -grad, states[1])[1]), other - white
 
-    start = tx.init(jnp.zeros(width))._replace(key=jnp.zeros(width))
+    start = tx.init(jnp.zeros(width))
     white = np.float32(np.round(np.random.default_rng(0).standard_normal((steps, width)) / gaussian.GRID))
     grads = np.zeros_like(white)
     grads[0] = width**-0.5

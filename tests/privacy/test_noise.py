@@ -8,7 +8,6 @@ from scipy import stats
 
 from dptta_jax import clip_and_noise
 from dptta_jax.privacy import chacha, gaussian, keys
-from dptta_jax.privacy.noise import NoiseState
 from dptta_jax.privacy.strategies import strategy_for
 
 OPTIMIZED = {"xla_backend_optimization_level": 2}
@@ -139,11 +138,3 @@ def test_the_noise_is_never_less_than_stated_at_any_scale(clip_norm, sigma):
 )
 def test_traced_numbers_out_of_range_release_nothing(clip_norm, sigma):
     assert not np.isfinite(released(clip_norm, sigma)).any()
-
-
-def test_a_state_with_the_short_key_of_release_0_1_goes_on_with_a_warning():
-    tx = clip_and_noise(1.0, 1.0, noise="correlated")
-    old = NoiseState(np.uint32([1, 2]), np.ones((4, 3), np.float32), np.int32(5))
-    with pytest.warns(UserWarning, match="64 bits"):
-        mean, state = jax.jit(tx.update)(jnp.zeros((1, 3)), old)
-    assert state.key.shape == (8,) and state.key.all() and state.steps == 6 and np.isfinite(mean).all()

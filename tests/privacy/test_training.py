@@ -67,6 +67,24 @@ def test_expected_batch_size_is_the_divisor_and_an_empty_batch_takes_a_noised_st
     assert clip_per_example(1.0, expected_batch_size=8).update(GRADS, ())[0].tolist() == [0.25] * 3
 
 
+def test_a_run_may_have_no_steps_taken_or_none_left():
+    assert epsilon_for(1.1, sampling_rate=0.1, steps=0) == epsilon_for(1.1, **EPOCHS | {"steps": 0}) == 0
+    assert list(poisson_batches(100, 0.1, 0)) == []
+
+
+@pytest.mark.parametrize("steps", [1 / (64 / 3136), 1 / np.float32(64 / 3136), 48.2, np.int64(49), jnp.int32(49)])
+def test_steps_are_counted_alike_everywhere_however_they_were_computed(steps):
+    assert epsilon_for(1.1, 1e-5, sampling_rate=64 / 3136, steps=steps) == pytest.approx(0.8976, abs=1e-4)
+    assert len(list(poisson_batches(3136, 64 / 3136, steps))) == 49
+    in_order = {"max_appearances": 7, "min_separation": 0.07 * 100}
+    assert epsilon_for(9, steps=steps, **in_order) == epsilon_for(9, max_appearances=7, min_separation=7, steps=49)
+
+
+@pytest.mark.parametrize("seed", [np.int64(3), np.uint8(3), jnp.int32(3)])
+def test_a_seed_may_be_any_integer(seed):
+    np.testing.assert_array_equal(*(next(poisson_batches(100, 0.1, 1, seed=given)).indices for given in (seed, 3)))
+
+
 def test_a_priced_sigma_is_an_ordinary_number(sampled_sigma):
     assert jax.jit(lambda sigma: sigma * 1)(sampled_sigma) == np.float32(sampled_sigma)
     tx = optax.inject_hyperparams(clip_and_noise)(1.0, sampled_sigma, expected_batch_size=4)
@@ -107,7 +125,9 @@ def test_epochs_in_a_fixed_order_are_priced_by_their_separation(momentum, strate
         (lambda _: epsilon_for(1, sampling_rate=0.1), "needs steps"),
         (lambda _: epsilon_for(1, steps=10), "needs sampling_rate"),
         (lambda _: epsilon_for(1, sampling_rate=256, steps=10), "at most 1"),
-        (lambda _: epsilon_for(1, sampling_rate=0.1, steps=2.5), "whole number"),
+        (lambda _: epsilon_for(1, sampling_rate=0.1, steps=-1), "0 or more"),
+        (lambda _: epsilon_for(1, max_appearances=2.5), "whole number"),
+        (lambda _: noise_multiplier_for(1, sampling_rate=0.1, steps=0), "whole run"),
         (lambda _: epsilon_for(1, max_appearances=2, **SAMPLED), "Leave out max_appearances"),
         (lambda _: epsilon_for(1, min_separation=20, steps=100), "5 epochs"),
         (lambda _: epsilon_for(1, max_appearances=5, min_separation=20), "needs steps"),

@@ -89,19 +89,8 @@ def test_noise_has_the_stated_size_and_is_new_for_each_leaf_and_step():
     np.testing.assert_allclose(np.cov(draws), np.eye(4), atol=0.03)
 
 
-def test_each_init_draws_a_secret_key_even_under_jit_and_vmap():
-    tx = clip_and_noise(1.0, 1.0)
-    jitted = jax.jit(tx.init)
-    lanes = jax.vmap(tx.init)(jnp.zeros((2, 3))).key
-    by_sigma = jax.vmap(lambda sigma: clip_and_noise(1.0, sigma).init(PARAMS))(jnp.ones(2)).key
-    closed_over = jax.jit(lambda: tx.init(PARAMS))
-    keys = [make(PARAMS).key for make in (tx.init, tx.init, jitted, jitted)] + [closed_over().key, closed_over().key]
-    keys = np.array([*keys, *lanes, *by_sigma])
-    assert len(np.unique(keys[:, 0])) == len(np.unique(keys[:, 1])) == 10
-
-
 def test_a_given_key_is_reproducible_and_keeps_all_64_bits():
-    update = jax.jit(clip_and_noise(1, 1).update)
+    update = jax.jit(clip_and_noise(1, 1, 0).update)
     states = (clip_and_noise(1, 1, key).init(PARAMS) for key in (7, jax.random.key(7), 7 + 2**32))
     first, same, other = (flat(update(GRADS, state)[0]) for state in states)
     assert np.array_equal(first, same) and not np.array_equal(first, other)
@@ -136,12 +125,6 @@ def test_explicitly_sharded_examples_and_parameters_change_nothing(noise="correl
     with jax.set_mesh(mesh):
         mean = jax.jit(tx.update)(grads, tx.init(PARAMS))[0]
     np.testing.assert_allclose(flat(mean), plainly(noise), atol=1e-6)
-
-
-def test_devices_agree_on_a_key_drawn_inside_shard_map():
-    tx = clip_and_noise(1.0, 1.0, axis_name="d")
-    keys = jax.jit(on_devices(lambda p: jax.lax.all_gather(tx.init(p).key, "d"), P(), check_vma=False))(jnp.zeros(3))
-    assert len(np.unique(keys, axis=0)) == 1 and keys.any()
 
 
 def test_refuses_the_two_silent_mistakes_of_shard_map():

@@ -26,8 +26,10 @@ def together():
     whole = NamedSharding(mesh, P())
     yield "plain jit", update(grads, tx.init(PARAMS))[0]
     yield "jitted init", update(grads, jax.jit(tx.init)(PARAMS))[0]
-    yield "key of init on global parameters", tx.init(placed(PARAMS, mesh)).key
-    yield "key of sharded init", jax.jit(tx.init, out_shardings=whole)(placed(PARAMS, mesh, "d")).key
+    given = clip_and_noise(1.0, 1.0, key=1 + jax.process_index())
+    yield "a key for each host", jax.jit(given.update)(grads, given.init(PARAMS))[0]
+    correlated = clip_and_noise(1.0, 1.0, noise="correlated")
+    yield "state", jax.jit(correlated.update)(grads, correlated.init(PARAMS))[1].buffers[0]
     yield "mesh in jit's arguments", jax.jit(tx.update, in_shardings=whole)(GRADS, tx.init(PARAMS))[0]
     yield "no jit", tx.update(grads, tx.init(PARAMS))[0]
     state = jax.jit(tx.init)(placed(PARAMS, explicit, "d"))
