@@ -16,7 +16,8 @@ _TURNS = np.array(
 
 def blocks(key: jax.Array, counters: jax.Array, nonce: ArrayLike = _NO_NONCE) -> jax.Array:
     """The key stream of a key of 8 words, as [16 words, counters]."""
-    fixed = jnp.concatenate([_CONSTANTS, key, jnp.pad(nonce, (1, 0))])
+    # Under a vmap that is explicitly sharded, JAX cannot concatenate the key with constants.
+    fixed = jnp.pad(key, 4) | jnp.concatenate([_CONSTANTS, jnp.pad(nonce, (9, 0))])
     start = jnp.where(np.arange(16)[:, None] == 12, counters, fixed[:, None])
     return start + jax.lax.scan(_round, start, jnp.asarray(_TURNS))[0]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 PyTree = Any
@@ -26,17 +27,17 @@ class ClippedSum:
     total: PyTree = dataclasses.field(repr=False)
     slots: jax.Array
     clip_norm: jax.Array
-    unmasked: ArrayLike = False
+    unmasked: Any = np.False_
 
     @classmethod
     def zeros_like(cls, params: PyTree) -> "ClippedSum":
         """The empty sum, to start a `scan` from."""
         total = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.float32), params)
-        return cls(total, jnp.float32(0), jnp.float32(0), jnp.array(False))
+        return cls(total, jnp.float32(0), jnp.float32(0), np.False_)
 
     def __add__(self, other: "ClippedSum") -> "ClippedSum":
         total = jax.tree.map(jnp.add, self.total, other.total)
-        unmasked = jnp.logical_or(self.unmasked, other.unmasked)
+        unmasked = self.unmasked | other.unmasked
         return ClippedSum(total, self.slots + other.slots, jnp.maximum(self.clip_norm, other.clip_norm), unmasked)
 
     def __contains__(self, name: object) -> bool:
@@ -63,7 +64,7 @@ def weighted_clipped_sum(per_example_grads: PyTree, clip_norm: ArrayLike, weight
     if any(jnp.iscomplexobj(leaf) for leaf in jax.tree.leaves(per_example_grads)):
         raise ValueError("Complex gradients are not supported. Keep the real and imaginary parts as real parameters.")
     slots = _batch_length(per_example_grads)
-    unmasked = jnp.array(weights is None)
+    unmasked = np.bool_(weights is None)  # not traced, so that a missing mask can raise under `jit`
     weights = jnp.ones(slots, jnp.float32) if weights is None else jnp.asarray(weights, jnp.float32)
     if weights.shape != (slots,):
         raise ValueError(f"mask has shape {weights.shape}, but there are {slots} examples. Give one flag for each.")

@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import PartitionSpec
 
 from dptta_jax.privacy.clipping import ClippedSum, PyTree
-from dptta_jax.privacy.entropy import fresh_key
+from dptta_jax.privacy.entropy import through_host
 
 Axes = tuple[Hashable, ...]
 
@@ -82,7 +82,7 @@ def _shared_key(key: jax.Array, beside: PyTree, axes: Axes, fresh: bool) -> jax.
     automatic = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
 
     def own(key: jax.Array) -> jax.Array:
-        return key ^ fresh_key() if fresh else key
+        return through_host(key, fresh) if fresh else key
 
     def agree(key: jax.Array) -> jax.Array:
         return _of_first_device(own(key), automatic)
@@ -93,8 +93,7 @@ def _shared_key(key: jax.Array, beside: PyTree, axes: Axes, fresh: bool) -> jax.
         whole = PartitionSpec()
         key = jax.shard_map(agree, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=set(automatic))(key)
     elif mesh.empty and hosts_may_differ:  # a mesh may still be in `jit`'s own arguments
-        shape = jax.ShapeDtypeStruct(key.shape, key.dtype)
-        key = jax.pure_callback(lambda same: same, shape, key, vmap_method="expand_dims")
+        key = through_host(key, fresh)
     else:
         key = own(key)
     return _of_first_device(key, axes)

@@ -4,37 +4,49 @@
 `jit` on its slow path; and it gives all lanes of a `vmap` one result unless an input differs between them.
 """
 
-import math
+import os
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from dptta_jax.privacy import keys
-
-_entropy = Primitive("os_entropy")
+_through_host = Primitive("key_through_host")
 
 
-def fresh_key() -> jax.Array:
-    """A new secret key each time that the program runs, for each lane of a `vmap` and each device of a `shard_map`."""
-    return _entropy.bind(lanes=())
+def through_host(key: jax.Array, fresh: bool) -> jax.Array:
+    """`key` as the program's first device holds it. Under `shard_map` each device has its own.
+
+    If `fresh`, new secret bits are mixed in each time that the program runs, and for each lane of a `vmap`.
+    """
+    # The two flips cancel. The first puts the key on the current mesh, and the second takes it off the one device.
+    ones = ~jnp.zeros(key.shape, key.dtype)
+    return ones ^ _through_host.bind(ones ^ key, fresh=fresh)
 
 
-def _draw(lanes: tuple[int, ...]) -> np.ndarray:
-    return np.array([keys.secret_key() for _ in range(math.prod(lanes))], np.uint32).reshape(*lanes, keys.WORDS)
+def _on_host(key: Any, fresh: bool) -> np.ndarray:
+    key = np.asarray(key)
+    return key ^ np.frombuffer(os.urandom(key.nbytes), key.dtype).reshape(key.shape) if fresh else key
 
 
-def _lower(context: Any, lanes: tuple[int, ...]) -> Any:
+def _lower(context: Any, key: Any, fresh: bool) -> Any:
     from jax._src.callback import _callback_op_sharding  # outside `shard_map`, it picks the program's first device
 
     sharding = _callback_op_sharding(context.module_context.axis_context, None, context.avals_out)
     options: dict[str, Any] = {"has_side_effect": True, "returns_token": False, "sharding": sharding}
-    return mlir.emit_python_callback(context, lambda: (_draw(lanes),), None, [], [], context.avals_out, **options)[0]
+    return mlir.emit_python_callback(
+        context, lambda key: (_on_host(key, fresh),), None, [key], context.avals_in, context.avals_out, **options
+    )[0]
 
 
-_entropy.def_impl(lambda lanes: jax.numpy.asarray(_draw(lanes)))
-_entropy.def_abstract_eval(lambda lanes: jax.core.ShapedArray((*lanes, keys.WORDS), np.uint32))
-mlir.register_lowering(_entropy, _lower, cacheable=False)
-batching.fancy_primitive_batchers[_entropy] = lambda axis, *_, lanes: (_entropy.bind(lanes=(axis.size, *lanes)), 0)
+def _batch(axis: Any, keys: Any, places: Any, fresh: bool) -> tuple[jax.Array, int]:
+    lanes = batching.bdim_at_front(keys[0], places[0], axis.size, axis.explicit_mesh_axis)
+    return _through_host.bind(lanes, fresh=fresh), 0
+
+
+_through_host.def_impl(lambda key, fresh: jnp.asarray(_on_host(key, fresh)))
+_through_host.def_abstract_eval(lambda key, fresh: key)
+mlir.register_lowering(_through_host, _lower, cacheable=False)
+batching.fancy_primitive_batchers[_through_host] = _batch

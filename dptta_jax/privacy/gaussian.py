@@ -33,7 +33,8 @@ def sample(key: jax.Array, count: int) -> tuple[jax.Array, jax.Array, jax.Array]
 def _sample_part(key: jax.Array, count: int, nonce: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Block 0 holds the next key, and gives no noise."""
     stream = chacha.blocks(key, jnp.arange(1 + -(-count // 3), dtype=jnp.uint32), nonce)
-    words = stream[: 3 * _WORDS, 1:].reshape(_WORDS, -1)[:, :count]
+    words = stream[: 3 * _WORDS, 1:].reshape(_WORDS, 3, -1)  # a sharded vmap cannot split and merge axes at once
+    words = words.reshape(_WORDS, -1)[:, :count]
     uniforms = (words[4] >> 8).astype(jnp.float32) * 2.0**-24
     return normal_steps(words), uniforms, stream[: keys.WORDS, 0]
 

@@ -10,6 +10,7 @@ import numpy as np
 from dptta_jax.privacy import chacha
 
 WORDS = 8
+NO_KEY = np.full(WORDS, 2**32 - 1, np.uint32)  # in a new state whose every step takes bits from the operating system
 
 
 def secret_key() -> np.ndarray:

@@ -98,7 +98,7 @@ def clip_and_noise(
     def init(params: PyTree) -> NoiseState:
         clipping.init(params)
         misuse.warn_of_noise_per_microbatch()
-        state = start_epoch(strategy, keys.key_bits(0 if key is None else key), params)
+        state = start_epoch(strategy, keys.key_bits(keys.NO_KEY if key is None else key), params)
         return hints.with_hints(state, steps, momentum) if hinted else state
 
     def update(
@@ -107,8 +107,8 @@ def clip_and_noise(
         summed = clipping.sum(updates, params, mask, others)
         total = summed.total if expected_batch_size is None else _masked_or_nan(summed.total, updates, mask)
         bits = keys.key_bits(state.key)
-        if key is not None:  # a state that began without a key has none before its first step
-            bits = jnp.where(bits.any(), bits, keys.key_bits(key))
+        if key is not None:  # the state came from a transform with no key, so its noise would be known to all
+            total = jax.tree.map(lambda leaf: jnp.where((bits == keys.NO_KEY).all(), jnp.nan, leaf), total)
         if not isinstance(noise, Strategy):  # an adaptation step manages its own keys and devices
             total, bits = devices.one_release(total, bits, axis_name, fresh=key is None)
         state = state._replace(key=bits)

@@ -13,6 +13,7 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 from dptta_jax import ClippedSum, clip_and_noise, clipped_sum, private_optimizer
+from dptta_jax.privacy.noise import NoiseState
 
 PARAMS = {"body": np.ones(3, np.float32), "head": np.ones(2, np.float32)}
 GRADS = jax.tree.map(lambda leaf: np.zeros((4, *leaf.shape), np.float32), PARAMS)
@@ -78,9 +79,18 @@ def test_a_step_that_is_redone_from_a_checkpoint_has_new_noise():
     assert all_differ([update(state)[0]["body"], update(state)[0]["body"], *twice_in_one_program])
 
 
-def test_a_state_without_a_key_does_not_replace_a_given_one():
+def test_a_state_with_the_short_key_of_release_0_1_goes_on_with_a_full_one():
+    tx = clip_and_noise(1.0, 1.0, noise="correlated")
+    old = NoiseState(np.uint32([1, 2]), np.ones((4, 3), np.float32), np.int32(5))
+    (first, state), (second, _) = map(jax.jit(lambda state: tx.update(np.zeros((1, 3)), state)), (old, old))
+    assert state.key.shape == (8,) and state.steps == 6 and all_differ([first, second])
+
+
+def test_a_given_key_comes_from_the_state_alone():
+    """In the program it would reach the compilation cache, and hosts with keys of their own would hang."""
     keyless, tx = clip_and_noise(1.0, 1.0).init(PARAMS), clip_and_noise(1.0, 1.0, key=7)
-    np.testing.assert_array_equal(*(jax.jit(tx.update)(GRADS, s)[0]["body"] for s in (keyless, tx.init(PARAMS))))
+    first, second = (jax.jit(one.update).lower(GRADS, keyless) for one in (tx, clip_and_noise(1.0, 1.0, key=8)))
+    assert first.as_text() == second.as_text() and np.isnan(first.compile()(GRADS, keyless)[0]["body"]).all()
 
 
 def test_no_cpu_backend_is_needed(monkeypatch):
@@ -137,6 +147,7 @@ def test_padding_never_counts_as_examples():
         lambda: tx.update(GRADS, state),
         lambda: tx.update(GRADS, state, valid=MASK),
         lambda: tx.update(unmasked, state),
+        lambda: jax.jit(lambda grads: tx.update(clipped_sum(grads, 1.0, MASK) + clipped_sum(grads, 1.0), state))(GRADS),
         lambda: clip_and_noise(1, 1).update(GRADS, state, masks=MASK),
         lambda: wrapper.update(GRADS, wrapper.init(PARAMS)),
         lambda: wrapper.clipped_grad(loss)(PARAMS, X),
