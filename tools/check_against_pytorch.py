@@ -1,7 +1,7 @@
 """Holds our logits, from the image on, to timm's and transformers', and checks that both load our exports.
 
 pip install '.[dev,peer]'
-python -m tools.check_against_pytorch [--record] [--photos=FOLDER]
+python -m tools.check_against_pytorch [--record] [--photos=FOLDER] [--only=PATTERN]
 """
 
 import argparse
@@ -15,18 +15,20 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
+import torchvision
 import transformers
 from PIL import Image
+from safetensors.torch import load_file
 from timm.data.model_config import resolve_input_data_config
 
 from dptta_jax.methods.records import all_norms
-from dptta_jax.models.architectures import ARCHITECTURES
 from dptta_jax.models.export import export_model
 from dptta_jax.models.hub import checkpoint_folder
 from dptta_jax.models.loading import load_layout, load_model
 from dptta_jax.models.weights import parameter_shapes
 from dptta_jax.trees import named_leaves
 from tests.models.variants import EXPECTED, IMAGES, VARIANTS, Variant, output_of, timm_config
+from tools.record_usual_inputs import timm_names, torchvision_names
 
 REAL = (
     "google/vit-base-patch16-224",
@@ -41,7 +43,13 @@ PHOTO_SIZES = ((500, 375), (333, 500), (224, 224), (301, 187))
 
 @torch.no_grad()
 def pytorch_logits(folder: Path | str, images: list[Image.Image], **options: int) -> np.ndarray:
-    if "model_type" not in json.loads((Path(folder) / "config.json").read_text()):
+    config = json.loads((Path(folder) / "config.json").read_text())
+    if config.get("library") == "torchvision":
+        model = torchvision.models.get_model(config["architecture"], num_classes=config["num_classes"]).eval()
+        model.load_state_dict(load_file(Path(folder) / "model.safetensors"))
+        transform = timm.data.create_transform(**config["pretrained_cfg"])
+        return model(torch.stack([transform(image) for image in images])).numpy()
+    if "model_type" not in config:
         model = timm.create_model(f"local-dir:{folder}", pretrained=True, **options).eval()
         settings = resolve_input_data_config(model)
         transform, mode = timm.data.create_transform(**settings), "L" if settings["input_size"][0] == 1 else "RGB"
@@ -96,14 +104,19 @@ def library_saves(scratch: Path) -> Iterator[tuple[str, Callable[[Path], object]
         yield f"{name}, saved again in shards", in_shards
 
 
-def check_timm_names(scratch: Path) -> None:
-    """Each of timm's models whose name we accept has the tensors that we expect, and the same norms."""
-    names = [name for name in timm.list_models() if any(re.fullmatch(a.timm_names, name) for a in ARCHITECTURES)]
-    for name in names:
+def check_names(scratch: Path, only: str) -> None:
+    """Each model whose name we accept has the tensors that we expect, and the same norms."""
+    names = [("timm", name) for name in timm_names()] + [("torchvision", name) for name in torchvision_names()]
+    names = [(library, name) for library, name in names if re.search(only, f"{library}/{name}")]
+    for library, name in names:
         with torch.device("meta"):
-            model = timm.create_model(name, num_classes=3)
-        preprocessing = {key: model.pretrained_cfg[key] for key in ("input_size", "mean", "std")}
-        config = {"architecture": name, "num_classes": 3, "pretrained_cfg": preprocessing}
+            model = (timm.create_model if library == "timm" else torchvision.models.get_model)(name, num_classes=3)
+        preprocessing = {
+            "input_size": model.pretrained_cfg["input_size"] if library == "timm" else 224,
+            "mean": [0] * 3,
+            "std": 1,
+        }
+        config = {"architecture": name, "library": library, "num_classes": 3, "pretrained_cfg": preprocessing}
         layout = load_layout(Variant(config).write_settings(scratch / name))
         ours = {}
         for parameter, leaf in named_leaves(parameter_shapes(layout)).items():
@@ -113,14 +126,16 @@ def check_timm_names(scratch: Path) -> None:
             )
         theirs = {key: tuple(value.shape) for key, value in model.state_dict().items() if "num_batches" not in key}
         assert ours == theirs, (name, set(ours.items()) ^ set(theirs.items()))
+        layers = dict.fromkeys(key.rpartition(".")[0] for key in named_leaves(parameter_shapes(layout)))
+        norms = {
+            layout.stored_as(f"{layer}.weight")[0] for layer in layers if layout.spec.norm_depth(layer) is not None
+        }
         for layer, module in model.named_modules():
-            is_norm = bool(re.fullmatch(r"(Layer|Batch|Group|Rms|Simple)Norm(2d)?", type(module).__name__))
-            assert f"{layer}.weight" not in ours or is_norm == (layout.spec.norm_depth(layer) is not None), (
-                name,
-                layer,
-            )
+            is_norm = bool(re.fullmatch(r"(Layer|Batch|Group|Rms|Simple)Norm(Act)?(2d)?", type(module).__name__))
+            assert f"{layer}.weight" not in ours or is_norm == (f"{layer}.weight" in norms), (name, layer)
             assert not hasattr(module, "num_heads") or module.num_heads in np.ravel(layout.spec.heads), (name, layer)
-    print(f"{len(names)} of timm's architectures have the tensors and norms that we expect")
+            assert not isinstance(module, torch.nn.BatchNorm2d) or module.eps == getattr(layout.spec, "eps", 1e-5), name
+    print(f"{len(names)} of timm's and torchvision's architectures have the tensors and norms that we expect")
 
 
 def check_real(photos: Path, scratch: Path) -> list[float]:
@@ -142,6 +157,7 @@ def main(scratch: Path) -> bool:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--record", action="store_true", help="rewrite the logits that tests/models expects")
     parser.add_argument("--photos", type=Path, help="check the hub's checkpoints on these photos, and nothing else")
+    parser.add_argument("--only", default="", help="a pattern for the names of the variants and architectures")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
@@ -149,14 +165,17 @@ def main(scratch: Path) -> bool:
     if options.photos:
         return all(error < 1e-3 for error in check_real(options.photos, scratch))
     found = {
-        name: compare(name, each.write(scratch / name), IMAGES, each.image_size) for name, each in VARIANTS.items()
+        name: compare(name, each.write(scratch / name), IMAGES, each.image_size)
+        for name, each in VARIANTS.items()
+        if re.search(options.only, name)
     }
     if options.record:
-        np.savez(EXPECTED, **{name: logits for name, (logits, _) in found.items()})
+        np.savez(EXPECTED, **dict(np.load(EXPECTED)) | {name: logits for name, (logits, _) in found.items()})
     for name, save in library_saves(scratch):
-        save(scratch / name)
-        found[name] = compare(name, str(scratch / name), IMAGES)
-    check_timm_names(scratch)
+        if re.search(options.only, name):
+            save(scratch / name)
+            found[name] = compare(name, str(scratch / name), IMAGES)
+    check_names(scratch, options.only)
     return all(error < 1e-4 for _, error in found.values())
 
 

@@ -63,6 +63,7 @@ def _setup(trials: Sequence[Trial]) -> list[str]:
         domains = counted(len(stream.visits), "domain")
         lines += [
             f"Model    {config.model}, {config.dtype}{masked}, on {found['count']} × {found['kind']}",
+            f"Input    {trial.model.layout.describe_inputs(config.data.preprocess)}",
             f"Data     {trial.catalog.description}{severity}: {stream.images:,} images in {domains}",
             f"Labels   {stream.labelling.how}",
             *([f"Check    {config.check_data}: {trial.check.stream.images:,} labelled images"] if trial.check else []),

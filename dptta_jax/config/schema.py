@@ -23,6 +23,7 @@ from dptta_jax.data.images.preprocess import PREPROCESSING
 from dptta_jax.data.order import ORDERS
 from dptta_jax.methods.augmentations import AUGMENTATIONS
 from dptta_jax.methods.registry import METHODS
+from dptta_jax.models.given_input import GivenInput, Resize, channel_values
 from dptta_jax.privacy.accounting import SMALLEST_DELTA
 from dptta_jax.privacy.noise import CLIP_NORMS
 from dptta_jax.privacy.strategies import NOISE_KINDS
@@ -40,6 +41,9 @@ _CLIP_NORM = Rule(
 _SHARE = Rule("a number from 0 to below 1", {"ge": 0, "lt": 1})
 _PART = Rule("a number above 0 and up to 1", {"gt": 0, "le": 1})
 _RATE = Rule(f"auto, or {NOT_NEGATIVE.wording}")
+_MEAN = Rule("one number or three, for pixels from 0 to 1, such as 0.485,0.456,0.406", is_text=True)
+_STD = Rule("one number or three above 0, for pixels from 0 to 1, such as 0.229,0.224,0.225", is_text=True)
+_RESIZE = Rule("a size such as 256 or 224x224, squash, or crop; a filter may follow, as in 256,bicubic", is_text=True)
 _RATES = Rule("a list of numbers above 0, such as 0.01,0.1", is_text=True)
 
 
@@ -68,6 +72,22 @@ class DataConfig(Record, frozen=True):
         None, TEXT, "A file or list of names in the model's order, or sorted for the folders'. Unset: the model's.")
     white_level: int | None = option(
         None, whole(1, 2**31 - 1), "The value of white in deep images that do not declare it: 4095 for 12 bits.")
+
+
+class InputConfig(Record, frozen=True):
+    mean: str | None = option(None, _MEAN, "Of the model's Normalize. Unset: the checkpoint's.")
+    std: str | None = option(None, _STD, "Of the model's Normalize. Unset: the checkpoint's.")
+    resize: str | None = option(
+        None, _RESIZE, "256 is Resize(256) and a crop to image_size; 224x224 keeps all. Unset: the checkpoint's.")
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _in_one_spelling(cls, value: Any, about: pydantic.ValidationInfo) -> str | None:
+        if value is None:
+            return None
+        if about.field_name == "resize":
+            return Resize.of(value).text
+        return channel_values(value, 1e-6 if about.field_name == "std" else -5)
 
 
 class MethodConfig(Record, frozen=True, extra="allow"):
@@ -131,7 +151,8 @@ class Config(Record, frozen=True):
     dtype: str = option(
         "float32", one_of(("float32", "bfloat16")), "Of the matmuls. Norms, clipping and noise are float32.")
     model: str | None = option(
-        None, TEXT, "A hub id, a folder, or demo. Unset: demo for demo data, else the paper's ViT-B/16.")
+        None, TEXT, "A file such as best.pth, a folder, a hub id, or demo. Unset: demo on demo data, else ViT-B/16.")
+    architecture: str | None = option(None, TEXT, "torchvision's or timm's name, for weights with no config.json.")
     image_size: int | None = option(None, whole(1), "Run the model at another input size. Unset: its own.")
     export_model: bool | None = option(
         None, FLAG, "Whether to write model/. Unset: yes for a run, no for a sweep.", PER_TRIAL, OPERATIONAL)
@@ -153,6 +174,7 @@ class Config(Record, frozen=True):
     source_limit: int = option(
         100_000, whole(0), "The most images that the source model predicts too, to compare with. Past it, a sample.",
         PER_TRIAL, OPERATIONAL)
+    input: InputConfig = InputConfig()
     data: DataConfig = DataConfig()
     method: MethodConfig = MethodConfig()
     # fmt: on
@@ -168,6 +190,11 @@ class Config(Record, frozen=True):
     def rates(self) -> list[float]:
         """`tuning_rates`, in rising order."""
         return _rates_in(self.tuning_rates or "")
+
+    @property
+    def model_options(self) -> tuple[str, int | None, str | None, GivenInput]:
+        """What `load_model` takes after the name."""
+        return self.dtype, self.image_size, self.architecture, GivenInput(**self.input.model_dump())
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         return super().updated(renamed(changes))

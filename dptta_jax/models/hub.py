@@ -12,12 +12,27 @@ from dptta_jax.errors import UserError, first_line
 DEMO_MODEL = "demo"
 PAPER_MODEL = "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k"
 CONFIG, WEIGHTS, PREPROCESSOR = "config.json", "model.safetensors", "preprocessor_config.json"
-SHARD_INDEX = f"{WEIGHTS}.index.json"
+SHARD_INDEX, PICKLED, PROCESSOR = f"{WEIGHTS}.index.json", "pytorch_model.bin", "processor_config.json"
+SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".tar")  # of files of weights
 
 
 def checkpoint_folder(model: str) -> Path:
-    """The folder that has the config. For a hub id, `find_file` fetches the rest into it."""
+    """The folder that has the files. For a hub id, `find_file` fetches the rest into it."""
     return _local_folder(model) or _snapshot(model)
+
+
+def named_file(model: str) -> Path | None:
+    """The file of weights, if that is what `model` names. A link to a checkpoint's stands for that checkpoint."""
+    path = Path(model).expanduser()
+    if model == DEMO_MODEL or not path.is_file() or path.name == CONFIG:
+        return None
+    return path.resolve() if path.resolve().name in (WEIGHTS, PICKLED) and path.is_symlink() else path
+
+
+def find_config(model: str) -> Path | None:
+    """A file that is named as its owner chose may lie beside the config of anything."""
+    path = named_file(model)
+    return None if path and path.name not in (WEIGHTS, PICKLED) else find_file(model, CONFIG)
 
 
 def find_file(model: str, file: str) -> Path | None:
@@ -58,9 +73,9 @@ def _local_folder(model: str) -> Path | None:
     if path.is_dir():
         return path
     if path.is_file():
-        raise UserError(f"The model {model} is a file. Name the folder that holds {CONFIG} and {WEIGHTS}.")
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
-        raise UserError(f"There is no model folder {model}. Give a folder, or a hub id such as {PAPER_MODEL}.")
+        return (named_file(model) or path).parent
+    if path.suffix in SUFFIXES or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
+        raise UserError(f"There is no model folder or file {model}. Give one, or a hub id such as {PAPER_MODEL}.")
     return None
 
 
@@ -90,8 +105,6 @@ def _reason(error: Exception) -> str:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        raise UserError(f"{path.parent} has no {path.name}. Give a checkpoint saved by timm or transformers.") from None
     except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path}: {first_line(error)}. Save or download the checkpoint again.") from error
     if not isinstance(content, dict):

@@ -54,6 +54,11 @@ def _matmul_backward(inputs: tuple[jax.Array, jax.Array], slope: jax.Array) -> t
 _matmul_into_float32.defvjp(lambda *inputs: (_matmul_into_float32(*inputs), inputs), _matmul_backward)
 
 
+def spatial_mean(x: jax.Array) -> jax.Array:
+    """[batch, channels] from [batch, height, width, channels]."""
+    return x.astype(jnp.float32).mean((1, 2))
+
+
 def broadcast(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """A value for each channel, ready to combine with an array of this shape."""
     return _broadcast_on_cpu(values, shape) if on_cpu() else values

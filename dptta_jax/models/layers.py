@@ -41,9 +41,11 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
     "relu": jax.nn.relu,
     **dict.fromkeys(("silu", "swish"), jax.nn.silu),
-    "swiglu": _swiglu,
+    "relu6": jax.nn.relu6,
+    "hard_swish": jax.nn.hard_swish,
 }
-ACTIVATION = one_of(name for name in ACTIVATIONS if name != "swiglu")  # which halves the width, so no config names it
+ACTIVATION = one_of(ACTIVATIONS)
+ACTIVATIONS |= {"swiglu": _swiglu, "sigmoid": jax.nn.sigmoid, "hard_sigmoid": jax.nn.hard_sigmoid}  # in no config
 
 
 @flax.struct.dataclass

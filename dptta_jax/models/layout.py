@@ -1,6 +1,7 @@
 """What a checkpoint's settings say of its model, in the same terms for every library."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from dptta_jax.errors import UserError
@@ -10,6 +11,8 @@ from dptta_jax.models.settings import Kind, Settings, one_of
 
 CHANNELS = one_of([1, 3])
 PIL_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by their numbers
+
+Size = tuple[int, int]  # height and width
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +24,8 @@ class Layout:
         unused: a pattern for the end of the names of tensors that inference does not read.
         files: the JSON files that an export needs, by name.
         tag: which of timm's trainings of the architecture it is.
-        prefix: what all of its tensors' names start with.
+        keys: the file's own key for each of the library's, which it has behind prefixes.
+        network, inputs_from: what says which network it is, and how its images are prepared, for messages.
     """
 
     spec: Spec
@@ -32,17 +36,31 @@ class Layout:
     files: dict[str, dict[str, Any]]
     notes: tuple[str, ...] = ()
     tag: str | None = None
-    prefix: str = ""
+    keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    network: str = "its config.json"
+    inputs_from: str = "as the checkpoint says"
 
     def stored_as(self, name: str) -> tuple[str, ...]:
         """A parameter's tensors in the checkpoint."""
-        return tuple(self.prefix + key for key in renamed(self.renames, name))
+        return tuple(self.keys.get(key, key) for key in renamed(self.renames, name))
+
+    def describe_inputs(self, preprocess: str = "model") -> str:
+        inputs, (height, width) = self.inputs, self.inputs.size_before_crop
+        resize = f"squash to {height} × {width}" if inputs.squash else f"shorter side to {min(height, width)}"
+        steps = [f"{resize} ({inputs.interpolation})"] if preprocess == "model" and not inputs.crop_only else []
+        if not (steps and inputs.squash and (height, width) == inputs.shape[:2]):
+            steps.append(f"centre crop {inputs.height} × {inputs.width}")
+        return ", ".join([*steps, f"mean {shown(inputs.mean)}", f"std {shown(inputs.std)}"]) + f" ({self.inputs_from})"
+
+
+def shown(values: tuple[float, ...]) -> str:
+    return "/".join(f"{value:.4g}" for value in (values if len(set(values)) > 1 else values[:1]))
 
 
 def refuse_architecture(name: str) -> NoReturn:
     raise UserError(
-        f"The architecture {name[:80]!r} is not supported. Use a ViT, DeiT, DINOv2, Swin, ConvNeXt or ResNet "
-        "from timm or transformers, or give an Adapter your own JAX model."
+        f"The architecture {name[:80]!r} is not supported. Use a ViT, DeiT, DINOv2, Swin, ConvNeXt, ResNet, "
+        "DenseNet, MobileNet or EfficientNet, or give an Adapter your own JAX model."
     )
 
 

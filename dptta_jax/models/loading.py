@@ -3,61 +3,137 @@
 import dataclasses
 import re
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from dptta_jax.errors import UserError
-from dptta_jax.models.hub import CONFIG, PREPROCESSOR, checkpoint_folder, find_file, read_json
-from dptta_jax.models.layout import Layout
+from dptta_jax.models import timm_layout, transformers_layout
+from dptta_jax.models.bare import bare_config, base_name
+from dptta_jax.models.given_input import GivenInput
+from dptta_jax.models.hub import CONFIG, PREPROCESSOR, PROCESSOR, find_config, find_file, read_json
+from dptta_jax.models.keys import with_keys
+from dptta_jax.models.layout import Layout, Size
 from dptta_jax.models.model import Model
 from dptta_jax.models.settings import TEXT, Settings
 from dptta_jax.models.shards import find_shards
-from dptta_jax.models.timm_layout import timm_layout
-from dptta_jax.models.transformers_layout import transformers_layout
 from dptta_jax.models.weights import read_weights
 
 MAX_IMAGE_SIZE = 1024
 _MAX_SIZE_BEFORE_CROP = 4096
-_WRAPPED = "timm_model."  # some versions of transformers save a timm model's tensors under this prefix
+_NOTHING = GivenInput()
 
 
-def load_model(name: str, dtype: str = "float32", image_size: int | None = None) -> Model:
-    """Loads `demo`, a folder or a hub id. Another `image_size` interpolates the position embedding."""
-    stored = load_layout(name)
-    wanted = _at_size(name, stored, image_size)
+class _Source(NamedTuple):
+    """A checkpoint's settings."""
+
+    name: str
+    config: Settings
+    preprocessor: Settings | None = None
+    is_bare: bool = False  # they are its architecture's usual ones
+
+
+def load_model(
+    name: str,
+    dtype: str = "float32",
+    image_size: int | None = None,
+    architecture: str | None = None,
+    given: GivenInput = _NOTHING,
+) -> Model:
+    """Loads `demo`, a folder, a hub id, or a file of `architecture`. Another size interpolates the positions."""
+    stored, wanted = _layouts(_source(name, architecture), image_size, given)
     shards = find_shards(name)
-    prefix = _WRAPPED if all(key.startswith(_WRAPPED) for key in shards.keys()) else ""  # noqa: SIM118
+    contents = shards.contents()
+    wanted = with_keys(dataclasses.replace(wanted, notes=wanted.notes + contents.notes), contents.tensors, name)
+    stored = dataclasses.replace(stored, keys=wanted.keys)
     with ThreadPoolExecutor(1) as pool:  # hashing takes as long as reading
         digest = pool.submit(shards.sha256)
-        params = read_weights(shards, dataclasses.replace(stored, prefix=prefix), wanted.inputs, jnp.dtype(dtype))
-    layout = dataclasses.replace(wanted, spec=wanted.spec.for_this_backend(wanted.inputs, dtype), prefix=prefix)
+        params = read_weights(name, contents.tensors, stored, wanted.inputs, jnp.dtype(dtype))
+    layout = dataclasses.replace(wanted, spec=wanted.spec.for_this_backend(wanted.inputs, dtype))
     return Model(layout, params, dtype, shards, digest.result())
 
 
 def load_layout(name: str, image_size: int | None = None) -> Layout:
-    stored = _read(name, None)
-    spec, inputs = stored.spec, stored.inputs
-    if min(inputs.height, inputs.width) < spec.size_unit:
-        fault: str | None = f"it cannot take images of under {spec.size_unit} pixels"
+    return _layouts(_source(name, None), image_size, _NOTHING)[1]
+
+
+def _source(name: str, architecture: str | None) -> _Source:
+    path = find_config(name)
+    config = Settings(read_json(path) if path else {}, str(path))
+    own = config.get("architecture", TEXT, None) or config.get("model_type", TEXT, None)
+    if own is None:
+        shards = find_shards(name)
+        contents = shards.contents()
+        if architecture is None:
+            raise UserError(
+                f"The model {name} has no {CONFIG} from timm or transformers, so name its network as they or "
+                "torchvision do: architecture=resnet18, say."
+            )
+        return _Source(name, Settings(bare_config(name, architecture, contents), name), is_bare=True)
+    is_timm = "architecture" in config.values
+    if architecture and not re.match(re.escape(base_name(own)) + "$" * is_timm, base_name(architecture)):
+        raise UserError(f"architecture is {architecture}, but {path} says {own[:80]}. Leave architecture unset.")
+    return _Source(name, config, None if is_timm else _preprocessor(name))
+
+
+def _preprocessor(name: str) -> Settings | None:
+    """transformers prefers the one that is part of a processor."""
+    if (path := find_file(name, PROCESSOR)) and "image_processor" in (values := read_json(path)):
+        return Settings(values, str(path)).section("image_processor")
+    return Settings(read_json(path), str(path)) if (path := find_file(name, PREPROCESSOR)) else None
+
+
+def _layouts(source: _Source, image_size: int | None, given: GivenInput) -> tuple[Layout, Layout]:
+    """As it is stored, and as it is to run."""
+    stored = _read(source, None)
+    if min(stored.inputs.height, stored.inputs.width) < stored.spec.size_unit:
+        fault: str | None = f"it cannot take images of under {stored.spec.size_unit} pixels"
     else:
         fault = _fault(stored)
     if fault:
-        raise UserError(f"The settings of the model {name} do not fit together: {fault}. Mend its {CONFIG}.")
-    return _at_size(name, stored, image_size)
+        raise UserError(f"The settings of the model {source.name} do not fit together: {fault}. Mend its {CONFIG}.")
+    wanted = stored
+    if image_size:
+        wanted = _at_size(source, stored, (image_size, image_size), f"image_size={image_size}")
+    elif given.size and given.size != stored.inputs.shape[:2]:
+        wanted = _at_size(source, stored, given.size, f"input.resize={given.resize}")
+    if given.names:
+        wanted = _with_given(source, wanted, given)
+    if source.is_bare and len(given.names) < 3:
+        note = (
+            f"A file of weights does not say how its images were prepared: taking {wanted.describe_inputs()}. "
+            "If the model was trained otherwise, set image_size, input.mean, input.std and input.resize."
+        )
+        wanted = dataclasses.replace(wanted, notes=(*wanted.notes, note))
+    return stored, wanted
 
 
-def _at_size(name: str, stored: Layout, image_size: int | None) -> Layout:
-    if not image_size:
-        return stored
+def _at_size(source: _Source, stored: Layout, size: Size, option: str) -> Layout:
     unit = stored.spec.size_unit
-    if image_size % unit or not 0 < image_size <= MAX_IMAGE_SIZE:
-        raise UserError(f"image_size must be a multiple of {unit} up to {MAX_IMAGE_SIZE} for {name}, not {image_size}.")
-    wanted = _read(name, image_size)
+    if any(side % unit or not 0 < side <= MAX_IMAGE_SIZE for side in size):
+        raise UserError(f"{option} does not suit {source.name}. Give a multiple of {unit} up to {MAX_IMAGE_SIZE}.")
+    wanted = _read(source, size)
     if fault := _fault(dataclasses.replace(wanted, spec=stored.spec)) or (
         wanted.spec != stored.spec and "its weights would need other shapes"
     ):
-        raise UserError(f"The model {name} cannot take image_size={image_size}: {fault}. Choose another, or none.")
+        raise UserError(f"The model {source.name} cannot take {option}: {fault}. Choose another, or none.")
     return wanted
+
+
+def _with_given(source: _Source, layout: Layout, given: GivenInput) -> Layout:
+    """Written into the settings and read back, so that an export has just what the run had."""
+    inputs, config, where = given.over(layout.inputs), layout.files[CONFIG], source.config.where
+    if "architecture" in config:
+        source = source._replace(config=Settings(timm_layout.with_inputs(config, inputs), where))
+    else:
+        processor = Settings(transformers_layout.processor_for(inputs), where)
+        source = source._replace(config=Settings(config, where), preprocessor=processor)
+    changed = _read(source, None)
+    if _fault(changed) or changed.inputs.size_before_crop != inputs.size_before_crop:
+        raise UserError(f"input.resize={given.resize} does not suit a crop of {inputs.height} × {inputs.width} pixels.")
+    rest = f", over {layout.inputs_from}" * (len(given.names) < 3)
+    notes = tuple(note for note in layout.notes if note in changed.notes or not given.resize)
+    return dataclasses.replace(changed, spec=layout.spec, inputs_from=", ".join(given.names) + rest, notes=notes)
 
 
 def _fault(layout: Layout) -> str | None:
@@ -68,17 +144,16 @@ def _fault(layout: Layout) -> str | None:
     return layout.spec.fault(inputs)
 
 
-def _read(name: str, image_size: int | None) -> Layout:
-    path = checkpoint_folder(name) / CONFIG
-    config = Settings(read_json(path), str(path))
+def _read(source: _Source, size: Size | None) -> Layout:
+    config = source.config
     if "architecture" in config.values:
-        layout = timm_layout(config, image_size)
-    elif "model_type" in config.values:
-        file = find_file(name, PREPROCESSOR)
-        layout = transformers_layout(config, Settings(read_json(file), str(file)) if file else None, image_size)
+        layout = timm_layout.timm_layout(config, size)
     else:
-        raise UserError(f"{path} is from neither timm nor transformers. Save the model with one of them.")
-    _check_head(name, layout, config.get("problem_type", TEXT, None))
+        layout = transformers_layout.transformers_layout(config, source.preprocessor, size)
+    if source.is_bare:
+        network = f"{config.values['library']}'s {config.values['architecture']}"
+        layout = dataclasses.replace(layout, network=network, inputs_from=f"the usual for {network}")
+    _check_head(source.name, layout, config.get("problem_type", TEXT, None))
     return _as_two_classes(layout) if layout.spec.outputs == 1 else layout
 
 

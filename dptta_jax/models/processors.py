@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from dptta_jax.inputs import InputSpec
-from dptta_jax.models.layout import PIL_FILTERS, per_channel
+from dptta_jax.models.layout import PIL_FILTERS, Size, per_channel
 from dptta_jax.models.settings import CROP, FLAG, MEAN, NUMBER, SIDE, SIZE, STD, TEXT, Settings, one_of
 
 _COMMON = {"size": 224, "crop_size": 224, "resample": 2, "image_mean": 0.5, "image_std": 0.5}
@@ -25,8 +25,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _NUMBER_IS_SHORTEST_EDGE = ("Bit", "CLIP", "ConvNext")
 _CONVNEXT_SQUASHES_FROM = 384
 
-Size = tuple[int, int]
-
 
 @dataclasses.dataclass(frozen=True)
 class Processor:
@@ -41,9 +39,18 @@ class Processor:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        if self.family in _DEFAULTS:
-            return ()
-        return (f"The rules of the model's image processor, {self.family[:40]!r}, are not known: taking ViT's.",)
+        notes, (height, width) = [], self.output_size
+        if self.family not in _DEFAULTS:
+            notes.append(
+                f"The rules of the model's image processor, {self.family[:40]!r}, are not known: taking ViT's."
+            )
+        if not self._crops and not (self._resizes and (self._resize()[1] or self.family == "ConvNext")):
+            notes.append(
+                f"The model's image processor keeps each image's {'shape' if self._resizes else 'size'}, but here "
+                f"all are resized and cropped to {height} × {width}. The input, and so the logits, differ from "
+                "transformers' for any other. To choose the size, set image_size or input.resize."
+            )
+        return tuple(notes)
 
     @property
     def output_size(self) -> Size:
@@ -65,7 +72,7 @@ class Processor:
     def inputs(self, channels: int) -> InputSpec:
         settings = self._settings
         before, squash = self._resize()
-        if self.family == "ConvNext" and not squash:
+        if self.family == "ConvNext" and not squash and self._resizes:
             squash = before[0] >= _CONVNEXT_SQUASHES_FROM
             before = before if squash else (int(before[0] / (settings.get("crop_pct", CROP, None) or 0.875)),) * 2
         # Another scale than 1/255 is the same as another mean and std.
@@ -83,7 +90,7 @@ class Processor:
             squash=squash,
             resize_to=before,
             crop_rounds_down=True,
-            crop_only=self._crops and not settings.get("do_resize", FLAG, True),
+            crop_only=self._crops and not self._resizes,
         )
 
     @property
@@ -96,6 +103,10 @@ class Processor:
     @property
     def _crops(self) -> bool:
         return self._settings.get("do_center_crop", FLAG, False)
+
+    @property
+    def _resizes(self) -> bool:
+        return self._settings.get("do_resize", FLAG, True)
 
     def _resize(self) -> tuple[Size, bool]:
         return self._size("size", self.family in _NUMBER_IS_SHORTEST_EDGE)

@@ -59,6 +59,7 @@ MEAN = Kind(_one_or_several(_Number, 1), "a number for each channel")
 STD = Kind(_one_or_several(_Divisor, 1), "a number above 0 for each channel")
 SIDE = Kind(_Side, "a size from 1 to 4096")
 SIZE = Kind(_one_or_several(_Side, 2), "a size from 1 to 4096, or a list that ends with height and width")
+WINDOWS = Kind(_Side | _several(_Side | tuple[_Side, _Side]), "a size or a pair, for all stages or for each")  # type: ignore[valid-type]
 LABELS = Kind(tuple[str | int | float, ...] | dict[str, str | int | float], "the classes' names")
 _SECTION = Kind(dict[str, Any], "a group of settings")
 

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from dptta_jax.errors import UserError, listed, printable
 from dptta_jax.inputs import InputSpec
 from dptta_jax.models.architectures.interface import Spec
 from dptta_jax.models.layout import Layout
-from dptta_jax.models.shards import Shards, opened
+from dptta_jax.models.torch_files import Tensor
 from dptta_jax.trees import PyTree, map_named, named_leaves
 
 
@@ -27,16 +27,15 @@ def _shapes(spec: Spec, image_shape: tuple[int, ...]) -> PyTree:
     return jax.eval_shape(spec.build(jnp.float32).init, key, images)["params"]
 
 
-def read_weights(shards: Shards, layout: Layout, wanted: InputSpec, dtype: Any) -> PyTree:
+def read_weights(where: str, tensors: Mapping[str, Tensor], layout: Layout, wanted: InputSpec, dtype: Any) -> PyTree:
     """The parameters for images of the `wanted` size. Only the matmuls between stem and head are kept in `dtype`."""
-    spec, shapes, files = layout.spec, parameter_shapes(layout), shards.keys()
-    expected = named_leaves(shapes)
-    _check_names(shards.folder, layout, set(files), {key for name in expected for key in layout.stored_as(name)})
+    spec, shapes = layout.spec, parameter_shapes(layout)
+    _check_names(where, layout, {key for name in named_leaves(shapes) for key in layout.stored_as(name)})
 
     def read(name: str, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
         keys = layout.stored_as(name)
         shape = spec.parts(name, np.broadcast_to(0, leaf.shape), len(keys))[0].shape
-        parts = [_tensor(files[key], key, shape) for key in keys]
+        parts = [_checked(tensors[key], key, shape, layout.network) for key in keys]
         parameter = parts[0] if len(parts) == 1 else spec.joined(name, parts)
         if wanted.shape != layout.inputs.shape:
             parameter = spec.resized(name, parameter, layout.inputs, wanted)
@@ -47,27 +46,34 @@ def read_weights(shards: Shards, layout: Layout, wanted: InputSpec, dtype: Any) 
     return map_named(read, shapes)
 
 
-def _check_names(folder: Path, layout: Layout, found: set[str], expected: set[str]) -> None:
-    if found.isdisjoint(layout.stored_as(f"{layout.spec.head}.weight")) and len(found) > len(expected) / 2:
+def _check_names(where: str, layout: Layout, expected: set[str]) -> None:
+    found, head = set(layout.keys.values()), layout.stored_as(f"{layout.spec.head}.weight")[0]
+    missing, unknown = expected - found, found - expected
+    if head in missing and len(missing) <= 4:
+        root = re.split(r"[._]", layout.spec.head)[0]
+        if layers := sorted(key for key in unknown if root in key or "classifier" in key):
+            raise UserError(
+                f"The head of {where} is not one linear layer: it has {printable(listed(layers, 4))}. "
+                "Only dropout may go with that layer. For another head, give an Adapter your own JAX model."
+            )
         raise UserError(
-            f"The model in {folder} has no classification head ({layout.stored_as(f'{layout.spec.head}.weight')[0]}). "
-            "Use one that is fine-tuned to classify, saved together with its config."
+            f"The model {where} has no classification head ({head}). Use one that is fine-tuned to classify."
         )
-    used = {key for key in found if not (layout.unused and re.search(rf"\.({layout.unused})$", key))}
     faults = [f"{kind}: {printable(listed(sorted(names), 4))}" for kind, names in
-              (("missing", expected - found), ("unknown", used - expected)) if names]  # fmt: skip
+              (("missing", missing), ("unknown", unknown)) if names]  # fmt: skip
     if faults:
         raise UserError(
-            f"The tensors in {folder} do not fit its config.json ({'; '.join(faults)}). "
-            "Use an image classifier, with its head, saved together with its config."
+            f"The tensors of {where} do not fit {layout.network} ({'; '.join(faults)}). "
+            "Check which architecture it is, and that none of its layers was changed."
         )
 
 
-def _tensor(path: Path, key: str, shape: tuple[int, ...]) -> np.ndarray:
-    with opened(path) as file:
-        tensor = file.get_tensor(key)
-    if tensor.shape != shape:
-        raise UserError(f"{key} in {path} has shape {tensor.shape}, but config.json implies {shape}. Mend the config.")
+def _checked(stored: Tensor, key: str, shape: tuple[int, ...], network: str) -> np.ndarray:
+    if stored.shape != shape:
+        raise UserError(
+            f"{key} in {stored.path} has shape {stored.shape}, but {network} implies {shape}. Check which it is."
+        )
+    tensor, path = stored.read(), stored.path
     if not jnp.issubdtype(tensor.dtype, jnp.floating) or not np.isfinite(tensor).all():
         raise UserError(f"{key} in {path} is quantised or not finite. Use a sound float32, float16 or bfloat16 model.")
     if key.endswith("running_var") and (tensor < 0).any():

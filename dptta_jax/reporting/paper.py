@@ -2,10 +2,10 @@
 
 import math
 
-from dptta_jax.config.options import flattened
 from dptta_jax.data.catalog import CORRUPTIONS
 from dptta_jax.models.hub import PAPER_MODEL
 from dptta_jax.reporting.collect import Arm, Comparison
+from dptta_jax.reporting.protocol import fields_of
 
 # Continual ImageNet-C top-1, for ViT-B/16 at severity 5, from Li, Tang, Lécuyer and Shelhamer (ICML 2026).
 FIGURES = {
@@ -19,7 +19,7 @@ FIGURES = {
 CAVEAT = "The rows marked (paper) are the published figures; that for ε = 1 is from a third party's summary."
 _PROTOCOL = {
     "model": PAPER_MODEL,
-    "image_size": None,
+    **dict.fromkeys(("image_size", "input.mean", "input.std", "input.resize")),
     "setting": "continual",
     "batch_size": 64,
     "dtype": "float32",
@@ -33,7 +33,7 @@ _PROTOCOL = {
 def follows_the_paper(comparison: Comparison) -> bool:
     run = comparison.sample
     return (
-        _PROTOCOL.items() <= flattened(run["config"]).items()
+        _PROTOCOL.items() <= fields_of(run).items()
         and (run["data"]["kind"], run["num_classes"]) == ("imagenet_c", 1000)
         and [(domain["name"], domain["scored"]) for domain in run["domains"]] == [(c, 50_000) for c in CORRUPTIONS]
     )

@@ -14,6 +14,7 @@ from dptta_jax.storage.results import Results
 _PROTOCOL = ("setting", "batch_size", "dtype", "image_size")
 # The hashes and the list of domains say what these came to.
 _HASHED = (
+    "architecture", "input.mean", "input.std", "input.resize",
     "model", "data.source", "data.corruptions", "data.domains", "data.labels", "data.file_column", "data.label_column",
     "data.class_names", "data.allow_absent", "data.clean", "data.tfds_dir", "data.limit", "data.rounds",
 )  # fmt: skip

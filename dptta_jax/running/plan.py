@@ -86,7 +86,7 @@ class Planner:
 
     def _trial(self, given: Config, in_sweep: bool, began: Stored | None) -> Trial:
         given = _completed(given)
-        model = self._model(given.model, given.dtype, given.image_size)
+        model = self._model(given.model, *given.model_options)
         catalog, visits, classes = self._source(model, given.data.without(Role.ORDER))
         stream = self._stream(visits, given.data, given.batch_size, given.seed)
         self._readable(stream, model.layout.inputs, given.data.preprocess)

@@ -14,7 +14,7 @@ from dptta_jax.privacy.accounting import epsilon_for
 from dptta_jax.storage.results import Results
 from dptta_jax.storage.workdir import Workdir
 
-_SETUP = ("image_size", "data", "pull", "adapts")  # what a table of presets has no column for
+_SETUP = ("image_size", "input", "data", "pull", "adapts")  # what a table of presets has no column for
 
 
 def source_name(source: str) -> str:

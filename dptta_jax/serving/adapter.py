@@ -33,7 +33,7 @@ class Adapter:
     {'images': 2, 'repeats': 1, 'steps': 0}
 
     Args:
-        model: a hub id, a folder, or "demo". The default is the paper's ViT-B/16.
+        model: a file of weights, a folder, a hub id, or "demo". The default is the paper's ViT-B/16.
         method: a method's name, or a `Method` or `Recipe` of your own.
         predict, params: in place of `model`, any JAX model: `predict(params, images)` gives logits, or an `Output`.
         adapts: which tensors adapt: names and patterns, as the config's field, or a function that is asked about
@@ -41,8 +41,8 @@ class Adapter:
         **options: these fields of the command line, without `data.` or `method.`: mode, epsilon, delta,
             noise_multiplier, noise, noise_seed, max_appearances, learning_rate, clip_norm, pull, equaliser, presets,
             public_data, batch_size, seed, dtype, image_size, microbatch, backward_tokens, preprocess, classes,
-            class_names, white_level, and the method's own. `public_data` (or `fisher_data`) may also be a list of
-            public images.
+            class_names, white_level, architecture, input_mean, input_std, input_resize, and the method's own.
+            `public_data` (or `fisher_data`) may also be a list of public images.
     """
 
     def __init__(

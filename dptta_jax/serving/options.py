@@ -28,8 +28,9 @@ Adapts = Callable[[str], bool] | str | Sequence[str]
 _SHARED = (
     "mode", "epsilon", "delta", "noise_multiplier", "noise", "noise_seed", "max_appearances", "learning_rate",
     "clip_norm", "pull", "equaliser", "presets", "public_data", "batch_size", "seed", "dtype", "image_size",
-    "microbatch", "backward_tokens",
+    "microbatch", "backward_tokens", "architecture",
 )  # fmt: skip
+_OF_INPUT = {f"input_{name}": f"input.{name}" for name in ("mean", "std", "resize")}
 _OF_DATA = ("preprocess", "classes", "class_names", "white_level")
 
 
@@ -38,7 +39,7 @@ def adapter_config(model: Any, method: str | Method | Recipe, options: dict[str,
     if not isinstance(method, str | Method | Recipe):
         raise UserError("method must be a name such as 'tent', Method(Objective(loss)), or a Recipe.")
     name, own = (method, own_settings(method)) if isinstance(method, str) else (name_of(method), {})
-    fields = {name: name for name in _SHARED} | {name: f"data.{name}" for name in _OF_DATA}
+    fields = {name: name for name in _SHARED} | {name: f"data.{name}" for name in _OF_DATA} | _OF_INPUT
     fields |= {name: f"method.{name}" for name in (*own, "fisher_data")}
     if unknown := [name for name in options if name not in fields]:
         raise UserError(f"An Adapter with this method has no option {unknown[0]}. {suggestion(unknown[0], fields)}")
@@ -53,9 +54,10 @@ def adapter_config(model: Any, method: str | Method | Recipe, options: dict[str,
     if (names := config.data.class_names) and os.path.isfile(os.path.expanduser(names)):
         config = config.updated({"data.class_names": Path(names).expanduser().absolute()})
     if model is None:
-        if unused := [name for name in ("dtype", "image_size", "backward_tokens", *_OF_DATA) if name in options]:
+        of_checkpoints = ("dtype", "image_size", "backward_tokens", "architecture", *_OF_INPUT, *_OF_DATA)
+        if unused := [name for name in of_checkpoints if name in options]:
             raise UserError(f"{unused[0]} applies to model=. With your own predict, do that inside it.")
-    elif model != DEMO_MODEL and Path(model).expanduser().is_dir():
+    elif model != DEMO_MODEL and Path(model).expanduser().exists():
         return config.updated({"model": Path(model).expanduser().absolute()})  # so that it restores from any folder
     return config
 

@@ -36,7 +36,7 @@ class CheckpointModel:
     @classmethod
     def of(cls, config: Config) -> "CheckpointModel":
         assert config.model is not None
-        model, data = load_model(config.model, config.dtype, config.image_size), config.data
+        model, data = load_model(config.model, *config.model_options), config.data
         if data.class_names == SORTED:
             raise UserError("An Adapter has no folders to sort. Give class_names as a list or a file.")
         index = class_index(model).with_names(data.class_names) if data.class_names else class_index(model)

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from dptta_jax.errors import UserError, listed
 from dptta_jax.models.export import FORMAT_VERSION, STATEMENT, weights_sha256
-from dptta_jax.models.hub import CONFIG, PREPROCESSOR, SHARD_INDEX, WEIGHTS
+from dptta_jax.models.hub import CONFIG, PREPROCESSOR, PROCESSOR, SHARD_INDEX, WEIGHTS
 from dptta_jax.storage import migrations
 from dptta_jax.storage.workdir import Workdir
 
 _NEW, _OLD = ".incoming", ".outgoing"
-_READ_BY_LOADERS = (STATEMENT, CONFIG, PREPROCESSOR, SHARD_INDEX, WEIGHTS)
+_READ_BY_LOADERS = (STATEMENT, CONFIG, PREPROCESSOR, PROCESSOR, SHARD_INDEX, WEIGHTS)
 
 
 def publish_folder(workdir: Workdir, folder: str, write: Callable[[Path], None], releasable: bool) -> None:

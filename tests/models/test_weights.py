@@ -74,7 +74,6 @@ def test_an_export_changes_the_adapted_tensors_and_nothing_else(tmp_path, name):
 
 def test_shards_are_read_and_written_and_all_are_hashed(tmp_path):
     whole = load_model(VARIANTS["transformers vit"].write(tmp_path / "in"))
-    export_model(whole, {}, None, tmp_path / "out")
     model = load_model(str(shard(tmp_path / "in")))
     assert_same_parameters(model, whole)
     export_model(model, {"head.bias": np.ones(3, np.float32)}, None, tmp_path / "out")

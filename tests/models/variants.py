@@ -104,6 +104,10 @@ def timm_swin(size, **more):
     return timm_config("swin_tiny_patch4_window7_224", size, **sizes | more)
 
 
+def torchvision_config(architecture):
+    return timm_config(architecture) | {"library": "torchvision"}
+
+
 def transformers_config(model_type, **settings):
     return {"model_type": model_type, "id2label": {"0": "ant", "1": "bee", "2": "cat"}} | settings
 
@@ -147,6 +151,13 @@ VARIANTS = {
     "resnet deep stem": Variant(timm_resnet("resnet26t", stem_width=8)),
     "resnet with groupnorm": Variant(timm_resnet("resnet50_gn", channels=(32,) * 4)),
     "resnext": Variant(timm_resnet("resnext50_32x4d", cardinality=2, base_width=32), image_size=24),
+    "swin for another size": Variant(timm_swin((16, 24), img_size=16, strict_img_size=False)),
+    "densenet": Variant(timm_config("densenet121", (44, 36), growth_rate=4, block_config=[2, 1], bn_size=2)),
+    "mobilenetv2": Variant(timm_config("mobilenetv2_035", depth_multiplier=0.1, pad_type="same", output_stride=32)),
+    "efficientnetv2": Variant(
+        timm_config("tf_efficientnetv2_b0", (33, 36), channel_multiplier=0.2, depth_multiplier=0.1)
+    ),
+    "torchvision mobilenet": Variant(torchvision_config("mobilenet_v3_small")),
     "transformers vit": Variant(transformers_vit(hidden_act="gelu_new", layer_norm_eps=0.01), _VIT),
     "transformers vit resized": Variant(transformers_vit(), _BIT, image_size=32),
     "transformers one logit": Variant(

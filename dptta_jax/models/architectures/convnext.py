@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from dptta_jax.inputs import InputSpec
-from dptta_jax.models.architectures.interface import IMAGENET, Architecture, Renames, Spec
+from dptta_jax.models.architectures.interface import IMAGENET, Architecture, Renames, Spec, multiple_of_8
 from dptta_jax.models.convolutions import Conv, PatchConv
 from dptta_jax.models.layers import ACTIVATION, ACTIVATIONS, LayerNorm, Linear, call_block, gelu, record_input
 from dptta_jax.models.settings import COUNT, DEPTHS, EPS, FLAG, NUMBER, TEXT, Settings, one_of
@@ -112,17 +112,11 @@ class ConvNeXt(nn.Module):
         spec, width = self.spec, self.spec.widths[0]
         if spec.stem_type == "patch":
             return PatchConv(width, spec.patch_size, self.dtype, name="stem.0")(images)
-        first = _multiple_of_8(width // 2) if spec.stem_type == "overlap_tiered" else width
+        first = multiple_of_8(width // 2) if spec.stem_type == "overlap_tiered" else width
         x = Conv(first, 3, self.dtype, stride=2, use_bias=True, name="stem.0")(images)
         activates = spec.stem_type == "overlap_act"
         x = ACTIVATIONS[spec.activation](x) if activates else x
         return Conv(width, 3, self.dtype, stride=2, use_bias=True, name=f"stem.{1 + activates}")(x)
-
-
-def _multiple_of_8(width: int) -> int:
-    """The nearest, unless that loses over a tenth."""
-    nearest = max(8, (width + 4) // 8 * 8)
-    return nearest + 8 * (nearest < 0.9 * width)
 
 
 class Block(nn.Module):

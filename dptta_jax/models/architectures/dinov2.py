@@ -4,12 +4,9 @@ import dataclasses
 import re
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from dptta_jax.inputs import InputSpec
 from dptta_jax.models.architectures import vit
 from dptta_jax.models.architectures.interface import IMAGENET, Architecture, Renames
 from dptta_jax.models.settings import FLAG, RATIO, SIDE, Settings
@@ -19,18 +16,11 @@ from dptta_jax.models.settings import FLAG, RATIO, SIDE, Settings
 class Dinov2Spec(vit.ViTSpec):
     """transformers' form. It keeps the positions as trained, and fits them to each image."""
 
-    stored_grid: tuple[int, int] = (16, 16)
-
+    fitting = ("cubic-pytorch", False)
     tokens_read = None
 
     def pooled(self, tokens: jax.Array) -> jax.Array:
         return jnp.concatenate([tokens[:, 0], tokens[:, 1:].mean(1)], axis=1)
-
-    def positions(self, module: nn.Module, grid: tuple[int, int]) -> jax.Array:
-        return vit.on_grid(super().positions(module, self.stored_grid), self.stored_grid, grid, "cubic-pytorch", False)
-
-    def resized(self, name: str, parameter: np.ndarray, stored: InputSpec, wanted: InputSpec) -> np.ndarray:
-        return parameter
 
 
 def from_timm(name: re.Match[str], args: Settings, outputs: int) -> vit.ViTSpec:

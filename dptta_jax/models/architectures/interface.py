@@ -53,8 +53,16 @@ class Spec(abc.ABC):
         return None
 
     def renames(self) -> Renames:
-        """Where timm itself stores a parameter under other names."""
+        """Where timm or torchvision stores a parameter under other names."""
         return {}
+
+    def implied_args(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+        """The `model_args` that the shapes of a bare file's tensors show."""
+        return {}
+
+    def built_for(self, height: int, width: int) -> Self:
+        """The same network, as timm builds it for one size to run it at others."""
+        return self
 
     def joined(self, name: str, parts: list[np.ndarray]) -> np.ndarray:
         """A parameter that is stored as several tensors."""
@@ -84,6 +92,7 @@ class Architecture:
     Attributes:
         timm_names: a pattern for timm's `architecture`.
         from_timm: `from_timm(name, model_args, outputs)`. An argument that it does not read is refused.
+        torchvision_names, from_torchvision: the same for torchvision, where its network is not timm's.
         model_types: transformers' names for it.
         from_transformers: `from_transformers(config, outputs)` gives the spec, and the names of its tensors.
         processor: the preprocessing of its published transformers checkpoints, for one that comes without any.
@@ -94,16 +103,27 @@ class Architecture:
 
     timm_names: str
     from_timm: Callable[[re.Match[str], Settings, int], Spec]
-    model_types: tuple[str, ...]
-    from_transformers: Callable[[Settings, int], tuple[Spec, Renames]]
-    processor: dict[str, Any]
+    torchvision_names: str | None = None
+    from_torchvision: Callable[[re.Match[str], Settings, int], Spec] | None = None
+    model_types: tuple[str, ...] = ()
+    from_transformers: Callable[[Settings, int], tuple[Spec, Renames]] | None = None
+    processor: dict[str, Any] = dataclasses.field(default_factory=dict)
     timm_fixes_size: bool = False
     transformers_fixes_size: bool = False
     unused: str | None = None
 
 
+def multiple_of_8(width: float, least_share: float = 0.9) -> int:
+    """The nearest, unless that leaves less than this share."""
+    nearest = max(8, int(width + 4) // 8 * 8)
+    return nearest + 8 * (nearest < least_share * width)
+
+
 def renamed(renames: Renames, name: str) -> tuple[str, ...]:
     """By the first pattern that fits whole dotted parts of the name."""
+    layer = name.rpartition(".")[0]
+    if isinstance(exact := renames.get(layer), str):  # a long table of plain names would take seconds to search
+        return (exact + name[len(layer) :],)
     for pattern, stored in renames.items():
         if found := re.match(rf"(?:{pattern})(?=\.|$)", name):
             forms = (stored,) if isinstance(stored, str) else stored

@@ -192,5 +192,4 @@ ARCHITECTURE = Architecture(
     model_types=("resnet",),
     from_transformers=from_transformers,
     processor={"image_processor_type": "ConvNextImageProcessor", "size": 224} | IMAGENET,
-    unused="num_batches_tracked",
 )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from typing import Any
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
@@ -14,7 +14,7 @@ from dptta_jax.models.architectures.interface import IMAGENET, Architecture, Ren
 from dptta_jax.models.attention import Attention
 from dptta_jax.models.convolutions import PatchConv
 from dptta_jax.models.layers import ACTIVATION, LayerNorm, Linear, Mlp, call_block, weight_init
-from dptta_jax.models.settings import COUNT, DEPTHS, EPS, FLAG, RATIO, SIZE, Settings, one_of
+from dptta_jax.models.settings import COUNT, DEPTHS, EPS, FLAG, RATIO, SIZE, WINDOWS, Settings, one_of
 from dptta_jax.output import Output
 
 _SIZES = {"tiny": (96, 6), "small": (96, 18), "base": (128, 18), "large": (192, 18)}  # width, third stage's blocks
@@ -41,6 +41,7 @@ class SwinSpec(Spec):
     eps: float = _FIXED_EPS
     activation: str = "gelu"
     as_transformers: bool = False  # the libraries differ where windows do not tile a square grid
+    built_size: Pair | None = None  # timm settles which blocks shift when it builds them
 
     stem = "patch_embed.proj.weight"
     head = "head.fc"
@@ -58,8 +59,11 @@ class SwinSpec(Spec):
     def size_unit(self) -> int:
         return self.patch_size
 
+    def built_for(self, height: int, width: int) -> Self:
+        return dataclasses.replace(self, built_size=(height, width))
+
     def fault(self, inputs: InputSpec) -> str | None:
-        if inputs.height % self.patch_size or inputs.width % self.patch_size:
+        if not self.as_transformers and (inputs.height % self.patch_size or inputs.width % self.patch_size):
             return f"patches of {self.patch_size} do not tile {inputs.height} × {inputs.width} pixels"
         for stage, (heads, window) in enumerate(zip(self.heads, self.windows, strict=True)):
             if (self.width << stage) % heads:
@@ -81,7 +85,8 @@ class Swin(nn.Module):
     @nn.compact
     def __call__(self, images: jax.Array) -> Output:
         spec = self.spec
-        x = PatchConv(spec.width, spec.patch_size, self.dtype, name="patch_embed.proj")(images)
+        x = _padded(images, (spec.patch_size,) * 2)
+        x = PatchConv(spec.width, spec.patch_size, self.dtype, name="patch_embed.proj")(x)
         x = LayerNorm(_FIXED_EPS, name="patch_embed.norm")(x)
         for stage, depth in enumerate(spec.depths):
             if stage:
@@ -113,7 +118,9 @@ class Block(nn.Module):
     def _attend(self, x: jax.Array) -> jax.Array:
         spec, (batch, rows, columns, _) = self.spec, x.shape
         window, heads = spec.windows[self.stage], spec.heads[self.stage]
-        has_room = np.greater((rows, columns), window)
+        has_room = np.greater(
+            _grid(spec.built_size, spec.patch_size, self.stage) if spec.built_size else (rows, columns), window
+        )
         shift = self.shifted * (has_room.all() if spec.as_transformers else has_room) * np.array(window) // 2
         forth, back = (-shift).tolist(), shift.tolist()
         x = _padded(jnp.roll(_padded(x, window) if spec.as_transformers else x, forth, (1, 2)), window)
@@ -163,17 +170,28 @@ def _spec(settings: Settings, outputs: int, **options: Any) -> SwinSpec:
         width=settings.get("embed_dim", COUNT, 96),
         depths=depths,
         heads=settings.per_stage("num_heads", len(depths), (3, 6, 12, 24)),
-        windows=tuple((side, side) for side in settings.per_stage("window_size", len(depths), 7)),
+        windows=_window_sizes(settings, len(depths)),
         mlp_ratio=settings.get("mlp_ratio", RATIO, 4),
         qkv_bias=settings.get("qkv_bias", FLAG, True),
         **options,
     )
 
 
+def _window_sizes(settings: Settings, stages: int) -> tuple[Pair, ...]:
+    """A side or a pair, for all stages or for each. Two numbers are always a pair, as in timm."""
+    sizes = settings.get("window_size", WINDOWS, 7)
+    if isinstance(sizes, int) or (len(sizes) == 2 and all(isinstance(size, int) for size in sizes)):
+        sizes = (sizes,) * stages
+    if len(sizes) != stages:
+        settings.refuse(f"window_size has {len(sizes)} values for {stages} stages")
+    return tuple((size, size) if isinstance(size, int) else size for size in sizes)
+
+
 def from_timm(name: re.Match[str], args: Settings, outputs: int) -> SwinSpec:
     width, depth = _SIZES[name["size"] or name["s3"]]
     sizes = {"embed_dim": width, "depths": [2, 2, depth, 2], "num_heads": [width // 32 << stage for stage in range(4)]}
     args.get("global_pool", one_of(["avg"]), None)
+    args.get("dynamic_img_pad", FLAG, False)  # patches that do not tile the image are refused
     spec = _spec(args.over(sizes | (_S3.get(name["s3"]) or {"window_size": int(name["window"])})), outputs)
     size = args.get("img_size", SIZE)[-2:]
     grids = [_grid(size, spec.patch_size, stage) for stage in range(len(spec.depths))]

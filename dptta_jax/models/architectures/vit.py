@@ -1,7 +1,9 @@
 """The Vision Transformer. DeiT and DINOv2 are this network with other options."""
 
 import dataclasses
+import math
 import re
+from collections.abc import Mapping
 from typing import Any, Self
 
 import flax.linen as nn
@@ -45,7 +47,10 @@ class ViTSpec(Spec):
     norm_after_pool: bool = False
     fused_attention: bool = False
     backward_tokens: float = 1.0
+    stored_grid: tuple[int, int] | None = None  # if the positions stay as trained, and are fitted to each image
+    needs_whole_patches: bool = False
 
+    fitting = ("cubic", True)  # the method, and whether it smooths: as timm does it
     stem = "patch_embed.proj.weight"
     head = "head"
 
@@ -75,8 +80,18 @@ class ViTSpec(Spec):
         return tokens[:, self.prefix_length :].mean(1) if self.average_pool else tokens[:, 0]
 
     def positions(self, module: nn.Module, grid: tuple[int, int]) -> jax.Array:
-        count = grid[0] * grid[1] + self.prefix_length * self.prefix_has_positions
-        return module.param("pos_embed", weight_init, (1, count, self.width))
+        stored = self.stored_grid or grid
+        count = stored[0] * stored[1] + self.prefix_length * self.prefix_has_positions
+        return on_grid(module.param("pos_embed", weight_init, (1, count, self.width)), stored, grid, *self.fitting)
+
+    def built_for(self, height: int, width: int) -> Self:
+        return dataclasses.replace(self, stored_grid=(height // self.patch_size, width // self.patch_size))
+
+    def implied_args(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+        positions = shapes.get("pos_embed", ())
+        count = positions[1] - self.prefix_length * self.prefix_has_positions if len(positions) == 3 else 0
+        pool = {"global_pool": "avg"} if "fc_norm.weight" in shapes else {}
+        return pool | ({"img_size": math.isqrt(count) * self.patch_size} if count > 0 else {})
 
     def grid(self, inputs: InputSpec) -> tuple[int, int]:
         return inputs.height // self.patch_size, inputs.width // self.patch_size
@@ -84,15 +99,18 @@ class ViTSpec(Spec):
     def fault(self, inputs: InputSpec) -> str | None:
         if self.width % self.heads:
             return f"{self.heads} heads do not divide a width of {self.width}"
+        if self.stored_grid and not min(self.stored_grid):
+            return "img_size is smaller than patch_size"
+        if self.needs_whole_patches and (inputs.height % self.patch_size or inputs.width % self.patch_size):
+            return f"dynamic_img_pad is supported only where patches of {self.patch_size} tile the image"
         if not self.prefix and not self.average_pool:
             return "it has no class token to pool"
         return "mlp_ratio leaves no hidden units" if self.hidden < 1 else None
 
     def resized(self, name: str, parameter: np.ndarray, stored: InputSpec, wanted: InputSpec) -> np.ndarray:
-        """Antialiased bicubic interpolation over the grid of patches, as timm does it."""
-        if name != "pos_embed":
+        if name != "pos_embed" or self.stored_grid:
             return parameter
-        return np.asarray(on_grid(parameter.astype(np.float32), self.grid(stored), self.grid(wanted), "cubic", True))
+        return np.asarray(on_grid(parameter.astype(np.float32), self.grid(stored), self.grid(wanted), *self.fitting))
 
     def for_this_backend(self, inputs: InputSpec, dtype: str) -> Self:
         rows, columns = self.grid(inputs)
@@ -181,6 +199,7 @@ def from_timm(name: re.Match[str], args: Settings, outputs: int) -> ViTSpec:
         layer_scale=bool(args.get("init_values", NUMBER, None)),
         average_pool=average_pool,
         norm_after_pool=average_pool if fc_norm is None else fc_norm,
+        needs_whole_patches=args.get("dynamic_img_pad", FLAG, False),
     )
 
 
