@@ -73,7 +73,7 @@ def exported_tensors(workdir: Workdir, trial: Trial) -> Tensors | None:
         if not workdir.exists(f"{trial.name}/model"):
             return None
         with workdir.reading(f"{trial.name}/model") as folder:
-            model = load_model(str(folder), trial.config.dtype, trial.config.image_size)
+            model = load_model(str(folder), trial.config.dtype)
             return {name: np.array(one) for name, one in differing(named_leaves(model.params), source).items()}
 
     source = trial.classifier.anatomy.tensors
