@@ -72,7 +72,9 @@ def stand_ins(tmp_path_factory):
 
 
 @pytest.mark.parametrize("command", documented_commands())
-def test_documented_commands_are_accepted(command, stand_ins, tiny_model, tmp_path, monkeypatch, capsys):
+def test_documented_runs_finish_and_the_other_commands_are_accepted(
+    command, stand_ins, tiny_model, tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     if command.startswith("launch/"):
         script, *words = shlex.split(command)
@@ -88,8 +90,11 @@ def test_documented_commands_are_accepted(command, stand_ins, tiny_model, tmp_pa
         with pytest.raises(SystemExit):
             audit.main(words)
     else:
-        importlib.import_module(module).main([*words, "--dry_run"])
+        importlib.import_module(module).main([*words, *["--dry_run"] * (module == "dptta_jax.sweep")])
     assert "Model " in capsys.readouterr().out
+    if module == "dptta_jax.main" and "--dry_run" not in words:
+        [results] = tmp_path.rglob("results.json")
+        assert helpers.results(results.parent)["status"] == "finished"
 
 
 def test_the_recipe_in_the_manual_is_the_example():

@@ -3,13 +3,16 @@
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from dptta_jax import clipped_sum
 from dptta_jax.classifier import Classifier
 from dptta_jax.devices.programs import put_batch
-from dptta_jax.methods.registry import METHODS
+from dptta_jax.methods.registry import METHODS, reads_facts
 from dptta_jax.models.loading import load_model
+from tests.accelerators import checked_for_accelerators
 from tests.helpers import Driver, random_images, toy_method, toy_predict, toy_with
 
 
@@ -19,36 +22,36 @@ def arguments(run, batch=8):
 
 def on_vit(folder, method="tent", mode="dp", dtype="float32", **options):
     model = load_model(str(folder), dtype)
-    return Driver(METHODS[method](4), mode, classifier=Classifier.of(model), **options)
+    made = toy_method(method) if reads_facts(method) else METHODS[method](4)
+    return Driver(made, mode, classifier=Classifier.of(model), **options)
 
 
 def compiled(run, batch=8):
     return run.runner.step.lower(*arguments(run, batch)).compile()
 
 
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize(
     ("method", "mode", "reductions"),
     # `clip` needs n before it clips, and SAR outside `dp` needs the whole batch's gradient before it moves.
     [
+        *((name, "dp", 1) for name in METHODS),
         ("tent", "source", 0),
-        ("sar", "dp", 1),
-        ("deyo", "dp", 1),
-        ("neo", "dp", 1),
-        ("spa", "dp", 1),
         ("deyo", "plain", 1),
         ("deyo", "clip", 2),
         ("sar", "plain", 2),
     ],
 )
-def test_lowers_for_accelerators_with_no_host_traffic_and_the_fewest_reductions(
-    tiny_model, platform, method, mode, reductions
-):
+def test_lowers_for_accelerators_with_the_fewest_reductions(tiny_model, method, mode, reductions):
     run = on_vit(tiny_model, method, mode, "bfloat16", devices=4, noise="correlated")
-    text = jax.export.export(run.runner.step, platforms=[platform])(*arguments(run)).mlir_module()
-    assert len(re.findall(r"stablehlo\.all_reduce", text)) == reductions
-    assert not re.search(r"stablehlo\.(all_gather|all_to_all|collective_|infeed|outfeed|send|recv)|callback", text)
-    assert "tensor<8x16x16x3xui8>" in text  # the images arrive as bytes
+    for text in checked_for_accelerators(run.runner.step, *arguments(run)):
+        assert len(re.findall(r"stablehlo\.all_reduce", text)) == reductions
+        assert "tensor<8x16x16x3xui8>" in text  # the images arrive as bytes
+
+
+def test_the_check_for_accelerators_sees_a_clipped_sum_at_a_tpus_default_precision(monkeypatch):
+    monkeypatch.setattr(jnp, "tensordot", lambda first, second, axes, precision: jnp.dot(first, second))
+    with pytest.raises(AssertionError, match="precision"):
+        checked_for_accelerators(jax.jit(lambda grads: clipped_sum(grads, 1.0).total), np.ones((4, 3), np.float32))
 
 
 def test_bfloat16_is_for_the_matmuls_alone(tiny_model):

@@ -41,7 +41,8 @@ def second_step(name, images, real=None):
 @pytest.mark.parametrize("other", [random_images(1, 5)[0], 255 - IMAGES[3], np.nan, np.inf, 1e30, -1e18, 0.0])
 def test_rule_1_one_image_moves_the_sum_by_2c_at_most_and_no_other_prediction(name, other):
     (before, logits), (after, other_logits) = second_step(name, IMAGES), second_step(name, replaced(other))
-    assert 0 < np.linalg.norm(after - before) <= 2 * C * (1 + 1e-5)
+    assert np.linalg.norm(after - before) <= 2 * C * (1 + 1e-5)
+    assert name == "spa" or (after != before).any()  # SPA's loss is itself zero for some images
     np.testing.assert_array_equal(np.delete(logits, 3, 0), np.delete(other_logits, 3, 0))
 
 

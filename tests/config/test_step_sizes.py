@@ -70,7 +70,7 @@ def test_it_is_capped_without_noise_and_on_a_calm_model_and_follows_the_optimize
 
 
 def test_it_replaces_another_models_preset_and_no_other():
-    assert recipe(model=PAPER_MODEL).choice.origin == "from the paper's presets"
+    assert recipe(model=PAPER_MODEL).choice.origin.startswith("from the paper's presets")
     for fields in ({"learning_rate": "auto"}, {"image_size": 112}):
         assert recipe(model=PAPER_MODEL, **fields).choice.origin.startswith("auto:")
     assert recipe(learning_rate=0.3).hyper[:2] == (0.3, 0.1)

@@ -139,6 +139,7 @@ def test_a_query_reads_a_norms_input_and_replaces_its_statistics(tmp_path, field
     config = {"architecture": "resnet18", "num_classes": 4, "label_names": helpers.CLASSES}
     config["model_args"] = {"layers": [1] * 4, "channels": [8] * 4}
     config["pretrained_cfg"] = {"input_size": [3, 32, 32], "crop_pct": 1.0, "interpolation": "nearest"}
+    config["pretrained_cfg"] |= {"mean": [0.5] * 3, "std": [0.5] * 3}
     folder = helpers.write_model(tmp_path / "resnet", {"config.json": config})
     run(tmp_path / "run", fields | {"model": folder}, "statistics", noise_multiplier=0)
     model = load_model(str(folder))

@@ -20,7 +20,7 @@ def started(window):
         yield jax.jit(jax.vmap(lambda image: function(None, image)))(images).mean(0), len(images)
 
     anatomy = Anatomy({"stem": np.zeros((1, *window))}, "stem")
-    return PART.init(Public(batch_means, {}, anatomy, False, None))
+    return PART.init(Public(batch_means, {}, anatomy, None))
 
 
 @jax.jit

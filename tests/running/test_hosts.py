@@ -59,31 +59,39 @@ def test_a_sweep_on_two_hosts_survives_a_preemption_and_a_kill_and_equals_one_pr
         assert helpers.results(workdir / "trials" / one.name)["devices"]["hosts"] == 2
 
 
-def test_rule_3_hosts_share_one_secret_key(tmp_path, tiny):
-    """Each host's own copy of θ must be the same: with two keys, each would be a release of its own."""
+def test_rule_3_hosts_share_one_secret_key_in_steps_and_in_rounds(tmp_path, tiny):
+    """Each host's own copy of the model must be the same: with two keys, each would be a release of its own."""
     program = f"""
-import sys, jax, numpy as np
-from dptta_jax import main
+import jax, numpy as np
+from dptta_jax import sweep
 from dptta_jax.adapt.runner import Runner
 from dptta_jax.cli.process import run_command
-get = Runner.get
-def spy(self, tree):
+from dptta_jax.running.phased import PhasedDriver
+get, adapted = Runner.get, PhasedDriver.adapted
+def spy_on_steps(self, tree):
     if hasattr(tree, "theta"):
-        np.save("{tmp_path}/" + str(jax.process_index()), tree.theta.addressable_data(0))
+        np.save("{tmp_path}/steps" + str(jax.process_index()), tree.theta.addressable_data(0))
     return get(self, tree)
-Runner.get = spy
-run_command(main.main)
+def spy_on_rounds(self):
+    [found] = adapted(self)
+    np.save("{tmp_path}/rounds" + str(jax.process_index()), np.concatenate(list(found.tensors.values())))
+    return [found]
+Runner.get, PhasedDriver.adapted = spy_on_steps, spy_on_rounds
+run_command(sweep.main)
 """
-    shared = ["--config=tent", *helpers.flags(tiny), f"--workdir={tmp_path}/run", "--num_processes=2"]
+    shared = ["--config=tent", *helpers.flags(tiny | {"setting": "episodic"}), f"--workdir={tmp_path}/run"]
+    shared += ["--grid.method.name=tent,tests.engine.recipes:everything", "--num_processes=2"]
     address = f"--coordinator=127.0.0.1:{helpers.free_port()}"
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": str(helpers.ROOT)}
     hosts = [
         subprocess.Popen([sys.executable, "-c", program, *shared, address, f"--process_id={n}"], env=environment)
         for n in (0, 1)
     ]
     assert [host.wait(200) for host in hosts] == [0, 0]
-    assert (tmp_path / "0.npy").read_bytes() == (tmp_path / "1.npy").read_bytes()
-    assert helpers.results(tmp_path / "run")["privacy"]
+    for kind in ("steps", "rounds"):
+        assert (tmp_path / f"{kind}0.npy").read_bytes() == (tmp_path / f"{kind}1.npy").read_bytes()
+    steps, rounds = map(helpers.results, sorted(tmp_path.glob("run/trials/*")))
+    assert steps["privacy"] and rounds["privacy"] and {phase["outcome"] for phase in rounds["phases"]} == {"kept"}
 
 
 @pytest.mark.parametrize(("cohorts", "shape"), [([1], (1, 8)), ([8], (8, 1)), ([3], (1, 8)), ([6, 2], (2, 4))])

@@ -12,10 +12,7 @@ import numpy as np
 import pytest
 
 from dptta_jax import UserError
-from dptta_jax.config.recipe import Recipe
-from dptta_jax.config.schema import Config
 from dptta_jax.models.loading import load_model
-from dptta_jax.privacy.statement import privacy_statement
 from dptta_jax.storage.exports import Provenance, export_into
 from dptta_jax.storage.workdir import Workdir
 
@@ -25,7 +22,7 @@ def export(tiny_model):
     loaded = load_model(str(tiny_model))
 
     def export(location, private=True, model=loaded):
-        recipe = Recipe(Config(), "", privacy_statement(8.0, 1e-6, "independent") if private else None)
+        recipe = helpers.resolved({"mode": "dp" if private else "plain", "learning_rate": 1, "clip_norm": 1})
         export_into(str(location), model, {"head.bias": np.full(4, private, np.float32)}, Provenance(recipe))
 
     return export

@@ -24,7 +24,7 @@ from tests.running.interruptions import signalled_at
 def checkpointed(location):
     workdir = Workdir(str(location))
     with workdir.locked():
-        progress = checkpoint.Progress(["a"], "", step=1, chunks=(0,))
+        progress = checkpoint.Progress(["a"], "", step=1, predicted=1, chunks=(0,))
         checkpoint.save(workdir, progress, [{"theta": np.ones((1, 3))}], [np.zeros((1, 2, 8))])
     return workdir
 

@@ -57,7 +57,7 @@ def test_results_that_stated_the_last_stage_first_are_read_with_their_whole_hist
     own = privacy_statement(8.0, 1e-6, "independent")
     for first, mu in ((None, None), (own, pytest.approx(2**0.5 * own["mu"]))):
         stored = {"privacy": own | {"history": history_of([{"privacy": first}, {"privacy": own}])}}
-        write_results(Workdir("."), "", stored)
+        write_results(Workdir("."), "", stored | {"config": {"method": {}}})
         assert (read_results(Workdir("."), "")["privacy"] or {}).get("mu") == mu
 
 
