@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from dptta_jax import UserError, sweep
+from dptta_jax import UserError, epsilon_for, sweep
 from dptta_jax.running import batches, job
 from dptta_jax.running.outputs import Outputs
 from dptta_jax.running.waves import Compiler
@@ -83,7 +83,8 @@ def test_a_finished_sweep_takes_another_epsilon_and_states_the_new_total(tmp_pat
     trials = run_sweep(tmp_path, tiny, {"epsilon": "1,5,10"})
     assert all(path.read_bytes() == before for path, before in finished.items())
     assert [results(trial)["config"]["epsilon"] for trial in trials] == [1, 10, 5]
-    assert "ε = 11.9" in capsys.readouterr().out  # μ² = 4 · (1/8.449² + 1/1.960² + 1/1.082²)
+    total = epsilon_for((8.449358**-2 + 1.960098**-2 + 1.082174**-2) ** -0.5, 1e-6)
+    assert f"compose to ε = {total:.1f}" in capsys.readouterr().out
     with pytest.raises(UserError, match="which is now left out"):
         run_sweep(tmp_path, tiny, {"epsilon": "5,10"})
 

@@ -15,6 +15,7 @@ from dptta_jax import UserError
 from dptta_jax.models.loading import load_model
 from dptta_jax.storage.exports import Provenance, export_into
 from dptta_jax.storage.workdir import Workdir
+from tests import helpers
 
 
 @pytest.fixture(scope="module")
