@@ -62,6 +62,7 @@ def write_model(folder, files):
     layout, rng, tensors = load_layout(str(folder)), np.random.default_rng(0), {}
     for name, leaf in named_leaves(parameter_shapes(layout)).items():
         value = 0.3 * rng.standard_normal(leaf.shape, np.float32) + np.float32(leaf.ndim == 1 and "weight" in name)
+        value = np.abs(value) + 0.5 if name.endswith("running_var") else value
         keys = layout.stored_as(name)
         tensors |= dict(zip(keys, np.split(value, len(keys)), strict=True))
     save_file(tensors, folder / "model.safetensors")

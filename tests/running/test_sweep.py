@@ -21,7 +21,8 @@ def test_each_trial_equals_its_single_run_and_one_decoding_serves_all(tmp_path, 
     trials = run_sweep(
         tmp_path / "sweep", fields, {"mode": "dp,plain", "epsilon": "1,5,10", "setting": "continual,episodic"}
     )
-    assert len(trials) == 8 and len(loads) == 1  # ε means nothing to plain; 6 and 2 trials share 8 devices
+    assert len(trials) == 8  # ε means nothing to plain; 6 and 2 trials share 8 devices
+    assert len(loads) == 2  # the other is for the source model
     for trial in (trials[0], trials[5], trials[7]):
         config = results(trial)["config"]
         run(tmp_path / trial.name, fields | {name: config[name] or 1 for name in ("mode", "epsilon", "setting")})

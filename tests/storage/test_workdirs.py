@@ -41,7 +41,7 @@ def test_a_run_resumes_from_a_file_url_with_brackets_and_keeps_its_files_to_thei
     helpers.run(workdir.as_uri(), tiny)
     assert "Resuming at step 2" in capsys.readouterr().out
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in workdir.glob("[!.]*.*")}
-    assert modes == dict.fromkeys(["predictions.csv", "results.json", "run.json"], 0o600)
+    assert modes == dict.fromkeys(["predictions.csv", "report.html", "results.json", "run.json"], 0o600)
 
     mine = [workdir / "checkpoint" / name for name in ("state-3", "progress.json")]
     for count, path in enumerate(mine, 1):
