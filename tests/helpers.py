@@ -131,8 +131,9 @@ def weights(workdir):
 def assert_same_run(first, second, tolerance=0.0):
     np.testing.assert_allclose(weights(first), weights(second), rtol=0, atol=tolerance)
     for one, other in zip(rows(first), rows(second), strict=True):
-        assert abs(float(one.pop("confidence")) - float(other.pop("confidence"))) <= 10 * tolerance
-        assert one | {"entropy": ""} == other | {"entropy": ""}
+        for name, limit in (("confidence", 10 * tolerance), ("source_confidence", 1e-5), ("entropy", np.inf)):
+            assert name not in other or abs(float(one[name]) - float(other.pop(name))) <= limit
+        assert other.items() <= one.items()  # a stored run has fewer columns
 
 
 def toy_output(params, images):

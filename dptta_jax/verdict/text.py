@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dptta_jax.errors import listed
+from dptta_jax.health.assessment import NEARLY_ALL
 from dptta_jax.screen import aligned, counted, labelled
 from dptta_jax.verdict.intervals import LEVEL
 
@@ -12,13 +13,13 @@ TIMING = {
     "online": "online: each image was predicted before it was learnt from",
     "final": "final: every image was predicted by the finished model",
 }
-_CLASSES_ON_SCREEN = 5
+_ON_SCREEN = 5  # classes, at most
 
 
 def verdict_lines(results: Record) -> list[str]:
     """The last that a run prints."""
-    by_class = (results.get("comparison") or {}).get("by_class")
-    rows = class_rows(by_class) if by_class and len(by_class["names"]) <= _CLASSES_ON_SCREEN else []
+    found = results.get("comparison")
+    rows = class_rows(found) if found and found["by_class"] and len(found["by_class"]["names"]) <= _ON_SCREEN else []
     if results.get("config", {}).get("mode") == "source":
         return ["", aligned([row[:-1] for row in rows])] if rows else []
     word, sentences = verdict_of(results)
@@ -92,9 +93,10 @@ def phase_notes(results: Record) -> list[str]:
     return list(dict.fromkeys(phase["note"] for phase in results["phases"] if phase.get("note")))
 
 
-def class_rows(by_class: Record) -> list[list[str]]:
+def class_rows(comparison: Record) -> list[list[str]]:
+    by_class = comparison["by_class"]
     models = [by_class["source"], by_class["adapted"]]
-    rows = [["recall", "images", "source", "adapted"]]
+    rows = [["recall", "check " * (comparison.get("scored_on") == "check_data") + "images", "source", "adapted"]]
     for number, (name, count) in enumerate(zip(by_class["names"], by_class["images"], strict=True)):
         rows.append([name, f"{count:,}", *(f"{one['recall'][number]:.1f}" if count else "-" for one in models)])
     rows.append(["balanced accuracy", "", *(f"{one['balanced_accuracy']:.1f}" for one in models)])
@@ -117,6 +119,8 @@ def health_figures(health: Record) -> str:
         f"of the last {health['images']:,} predictions, {health['largest_class_share']:.0%} are of one class and "
         f"{health['agreement_with_source']:.0%} agree with the source."
     )
+    if health["status"] == "ok" and health["largest_class_share"] >= NEARLY_ALL and not health.get("expected_share"):
+        figures += " That is sound only if the images are mostly of that class too."
     if rollbacks := health.get("rollbacks"):
         figures += f" The guard made {counted(rollbacks, 'rollback')} to the source model."
     return figures

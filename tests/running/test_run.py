@@ -81,10 +81,11 @@ def test_a_given_noise_multiplier_wins(tiny):
 
 
 @pytest.mark.parametrize("name", ["tent", "eata", "sar", "deyo", "deyo_come"])
-def test_each_config_runs_on_the_demo_with_a_preset_that_fits(tmp_path, name):
-    results = run(tmp_path, {"data.limit": 200, "data.corruptions": "gaussian_noise"}, f"configs/{name}.py")
+def test_each_config_beats_the_source_model_on_the_demo_with_a_preset_that_fits(tmp_path, name):
+    results = run(tmp_path, {"data.limit": 1024, "data.corruptions": "fog", "noise_seed": 0}, f"configs/{name}.py")
     assert results["hyperparameters"] == "from the demo's presets" and results["config"]["method"]["name"] == name
-    assert 55 < results["mean_top1"] < 85 and "ImageNet" not in results["data"]["description"]
+    assert results["mean_source_top1"] == pytest.approx(69.2, abs=0.2) and results["comparison"]["gain"] > 0
+    assert "ImageNet" not in results["data"]["description"]
 
 
 def test_a_users_own_method_runs_from_a_file(tmp_path, tiny):
