@@ -33,6 +33,8 @@ def with_noise(
     if limits := [name for name in LIMITS if getattr(config, name) is not None]:
         raise UserError(f"{limits[0]} is a filter, which mode dp does not allow. Unset it, or use mode=plain.")
     image_cost, photo_cost = _repeat_costs(stream, config.setting, strategy) if stream else (1.0, None)
+    if stream:
+        identity.check_appearances(stream, config.max_appearances)
     sigma, epsilon = noise_multiplier(config, image_cost), config.epsilon
     if epsilon is None or config.noise_multiplier is not None:
         epsilon = epsilon_for(sigma / (image_cost * config.max_appearances), config.delta)
@@ -42,7 +44,8 @@ def with_noise(
     )
     if config.epsilon is None or config.noise_seed is not None:
         return config, None
-    return config, privacy_statement(sigma, config.delta, config.noise, config.max_appearances, image_cost, photo_cost)
+    repeats = config.max_appearances, image_cost, photo_cost, config.data.ids
+    return config, privacy_statement(sigma, config.delta, config.noise, *repeats)
 
 
 def episodes(stream: Stream, setting: str) -> list[range]:

@@ -72,6 +72,8 @@ class DataConfig(Record, frozen=True):
         None, TEXT, "A file or list of names in the model's order, or sorted for the folders'. Unset: the model's.")
     white_level: int | None = option(
         None, whole(1, 2**31 - 1), "The value of white in deep images that do not declare it: 4095 for 12 bits.")
+    ids: str | None = option(
+        None, TEXT, "Whose each image is: folder, or a column of the labels file. It enforces max_appearances.")
 
 
 class InputConfig(Record, frozen=True):

@@ -36,19 +36,30 @@ def photo_numbers(stream: Stream) -> np.ndarray:
     return _per_slot(stream, by_name)
 
 
-def most_images_of_one_id(stream: Stream) -> tuple[int, str] | None:
-    """The most images that one id has in the stream, and that id; None without `data.ids`.
+def owner_key(name: str) -> str:
+    """The same for one id however it is written: P1 is p1, and 7.0 is 007."""
+    return name.casefold() if (number := as_number(name)) is None else str(number)
 
-    An image that is shown again counts once, since repeats are paid for apart. P1 is p1, and 7.0 is 007.
-    """
-    ids = [name for domain in _domains(stream) for name in domain.ids or ()]
-    if not ids:
-        return None
+
+def most_images_of_one_id(stream: Stream) -> tuple[int, str] | None:
+    """The most images that one id has in the stream, and that id; None without `data.ids`."""
+    ids, counts = _images_by_id(stream)
+    return (int(counts.max()), ids[counts.argmax()]) if ids else None
+
+
+def counts(stream: Stream) -> tuple[int, int | None]:
+    """How many images there are, and how many ids if `data.ids` gives them. Both are public."""
+    ids, by_id = _images_by_id(stream)
+    return int((np.unique(image_numbers(stream)) >= 0).sum()), int((by_id > 0).sum()) if ids else None
+
+
+def _images_by_id(stream: Stream) -> tuple[list[str], np.ndarray]:
+    """An image that is shown again counts once, since repeats are paid for apart."""
+    if not (ids := [name for domain in _domains(stream) for name in domain.ids or ()]):
+        return [], np.zeros(0, int)
     first, real = dict[str, int](), stream.visit != PADDING
-    keys = (name.casefold() if (number := as_number(name)) is None else str(number) for name in ids)
-    owners = _per_slot(stream, np.array([first.setdefault(key, place) for place, key in enumerate(keys)]))
-    counts = np.bincount(np.unique(np.stack([owners[real], image_numbers(stream)[real]], 1), axis=0)[:, 0])
-    return int(counts.max()), ids[counts.argmax()]
+    owners = _per_slot(stream, np.array([first.setdefault(owner_key(name), place) for place, name in enumerate(ids)]))
+    return ids, np.bincount(np.unique(np.stack([owners[real], image_numbers(stream)[real]], 1), axis=0)[:, 0])
 
 
 def check_appearances(stream: Stream, max_appearances: int) -> None:

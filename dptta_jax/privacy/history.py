@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dptta_jax.privacy.accounting import composed_epsilon
-from dptta_jax.privacy.statement import adjacency
+from dptta_jax.privacy.statement import adjacency, rounded_up
 
 Statement = Mapping[str, Any] | None  # None for a run with no guarantee
 
@@ -21,13 +21,13 @@ def total_epsilon(statements: Iterable[Statement], delta: float | None = None) -
     2.89
 
     Args:
-        statements: `Adapter.privacy`, or the `privacy` of a `results.json` or `privacy.json`. None, which is a run
+        statements: `Adapter.privacy`, or a loaded `results.json` or `privacy.json`. None, which is a run
             with no guarantee, makes the total infinite.
         delta: by default the smallest of the statements' own.
     """
-    statements = list(statements)
-    if not all(statement is None or (isinstance(statement, Mapping) and "mu" in statement) for statement in statements):
-        raise ValueError("Give privacy statements: Adapter.privacy, or the `privacy` key of results.json.")
+    statements = [statements] if isinstance(statements, Mapping) else list(statements)
+    if not all(one is None or (isinstance(one, Mapping) and one.keys() & {"mu", "privacy"}) for one in statements):
+        raise ValueError("Give privacy statements: Adapter.privacy, or a loaded privacy.json or results.json.")
     distinct = {
         (place, stage.get("weights_sha256") or number): stage["privacy"]
         for number, statement in enumerate(statements)
@@ -43,7 +43,9 @@ def total_epsilon(statements: Iterable[Statement], delta: float | None = None) -
 
 
 def _stages_of(statement: Statement) -> Sequence[Mapping[str, Any]]:
-    return statement["history"]["stages"] if statement and "history" in statement else [{"privacy": statement}]
+    if statement and "history" in statement:
+        return statement["history"]["stages"]
+    return [statement if statement and "privacy" in statement else {"privacy": statement}]
 
 
 def whole_statement(history: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -92,6 +94,6 @@ def describe_history(history: Mapping[str, Any]) -> str:
         )
     return (
         f"The model has been adapted {times}. At δ = {history['delta']:g}, ε is "
-        f"{history['epsilon_in_one_stage']:.4g} for a record that was in one stage, and "
-        f"{history['epsilon_in_all_stages']:.4g} for one that was in all."
+        f"{rounded_up(history['epsilon_in_one_stage'])} for a record that was in one stage, and "
+        f"{rounded_up(history['epsilon_in_all_stages'])} for one that was in all."
     )

@@ -1,5 +1,6 @@
 """The privacy statement that results and exported models carry. Nothing in it depends on any pixel."""
 
+import decimal
 from typing import Any
 
 from dptta_jax.privacy.accounting import epsilon_for
@@ -26,6 +27,11 @@ SHORT_TAILS = (
 )
 
 
+def rounded_up(epsilon: float) -> str:
+    """For display, to four figures. A smaller ε than the true one would be a false statement."""
+    return f"{float(decimal.Context(4, decimal.ROUND_CEILING).create_decimal(str(epsilon))):g}"
+
+
 def with_caveat(statement: dict[str, Any] | None, caveat: str) -> dict[str, Any] | None:
     return statement and statement | {"caveats": list(dict.fromkeys([*statement.get("caveats", ()), caveat]))}
 
@@ -43,7 +49,7 @@ def with_count(statement: dict[str, Any] | None, images: int) -> dict[str, Any] 
     return with_caveat(
         statement,
         f"δ is no longer below 1 / the count of images. At δ = {delta:g}, which is, the same noise gives this stage "
-        f"ε = {epsilon_for(2 / statement['mu'], delta):.4g}.",
+        f"ε = {rounded_up(epsilon_for(2 / statement['mu'], delta))}.",
     )
 
 
@@ -58,9 +64,15 @@ def privacy_statement(
     max_appearances: int = 1,
     image_cost: float = 1.0,
     photo_cost: float | None = None,
+    ids: str | None = None,
 ) -> dict[str, Any]:
-    """The costs are the factors on μ for the stream's own repeats of an image, and of the photo behind it."""
+    """The costs are the factors on μ for the stream's own repeats of an image, and of the photo behind it.
+
+    `ids` is the config's `data.ids`, by which `max_appearances` has been enforced.
+    """
     unit = "image" if max_appearances == 1 else f"record of up to {max_appearances} images"
+    if ids:
+        unit = f"record (data.ids={ids}) of up to {max_appearances} image{'s' * (max_appearances > 1)}"
     record_cost = image_cost * max_appearances
     return {
         "epsilon": epsilon_for(noise_multiplier / record_cost, delta),

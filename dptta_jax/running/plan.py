@@ -146,7 +146,7 @@ class Planner:
 
 def _open(model: Model, data: DataConfig) -> _Source:
     shared = data.model_dump(include={"tfds_dir", "class_names", "white_level"})
-    own = data.model_dump(include={"labels", "file_column", "label_column", "allow_absent", "generate"})
+    own = data.model_dump(include={"labels", "file_column", "label_column", "allow_absent", "generate", "ids"})
     catalog = open_catalog(data.source, class_index(model), split_into_domains=bool(data.domains), **own, **shared)
     if data.clean:
         catalog = with_clean_domain(catalog, open_catalog(data.clean, class_index(model), **shared))

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from dptta_jax.config.schema import Config
-from dptta_jax.data.identity import image_numbers
+from dptta_jax.data import identity
 from dptta_jax.data.loader import read_image
 from dptta_jax.data.order import PADDING, Stream
 from dptta_jax.errors import UserError
@@ -18,7 +16,7 @@ def with_fitting_delta(config: Config, stream: Stream, stored: Sequence[dict[str
     """The default δ is lowered where it must be. A job that is resumed keeps the δ that it had."""
     if config.mode != "dp" or config.delta * stream.images < 1 or any(one["delta"] == config.delta for one in stored):
         return config
-    images = int((np.unique(image_numbers(stream)) >= 0).sum())
+    images = identity.counts(stream)[0]
     if config.delta * images < 1:
         return config
     fitting = delta_below(images)

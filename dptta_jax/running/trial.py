@@ -12,6 +12,7 @@ from dptta_jax.config.options import Role
 from dptta_jax.config.recipe import ResolvedRecipe
 from dptta_jax.config.schema import Config
 from dptta_jax.data.catalog import Catalog
+from dptta_jax.data.identity import counts
 from dptta_jax.data.order import Stream
 from dptta_jax.methods.registry import source_hash
 from dptta_jax.models.model import Model
@@ -63,9 +64,9 @@ class Trial:
     def public_batches(self) -> Batches | None:
         return batches_of(self.public, self.model, self.config.data) if self.public else None
 
-    @property
+    @functools.cached_property
     def provenance(self) -> Provenance:
-        return Provenance(self.recipe, self.earlier)
+        return Provenance(self.recipe, self.earlier, *counts(self.stream))
 
     @property
     def notes(self) -> list[str]:

@@ -78,8 +78,10 @@ class AdaptedModel:
 
     @property
     def provenance(self) -> Provenance:
-        privacy = with_count(self.recipe.privacy, self.counts["images"])
-        return Provenance(dataclasses.replace(self.recipe, privacy=privacy), self._earlier)
+        now = session.calls.current() if (session := self.session) else None
+        images = now.images - now.at.pending if now else 0
+        recipe = dataclasses.replace(self.recipe, privacy=with_count(self.recipe.privacy, images))
+        return Provenance(recipe, self._earlier, images)
 
     def export(self, folder: str) -> None:
         if not isinstance(self.source, CheckpointModel):

@@ -14,6 +14,7 @@ from dptta_jax.methods.records import Method
 from dptta_jax.serving.adapted_model import log_notes
 from dptta_jax.serving.calls import Call
 from dptta_jax.serving.forks import check_not_forked
+from dptta_jax.serving.images import file_id, several
 from dptta_jax.serving.opening import new_model, restored_model
 from dptta_jax.serving.options import Adapts
 from dptta_jax.serving.saved import read_saved
@@ -60,14 +61,18 @@ class Adapter:
         log_notes(self._model.notes)
 
     def __call__(self, images: Any, ids: Any = None) -> np.ndarray:
-        """Logits [images, classes] for uint8 or uint16 HWC arrays or PIL images, which then join the stream.
+        """Logits [images, classes] for paths, files' bytes, PIL images or HWC arrays, which then join the stream.
 
-        `ids` names each image's record. One that has been learnt from `max_appearances` times is answered, takes no
-        slot and teaches nothing. If any image is bad, or the call is interrupted, none of its images is used.
+        `ids` names each image's record, which is by default the file, if it is given by its path. A record that has
+        been learnt from `max_appearances` times is answered, takes no slot and teaches nothing. If any image is bad,
+        or the call is interrupted, none of its images is used.
         """
         check_not_forked()
+        images, ledger = several(images), self._model.ledger
+        files = [] if ids is not None or hasattr(images, "shape") else list(map(file_id, images))
         prepared = self._model.source.prepare(images)
-        call = Call(prepared, [None] * len(prepared) if ids is None else self._model.ledger.hashes(ids, len(prepared)))
+        own = [ledger.hashes(file, 1)[0] if file else None for file in files or [None] * len(prepared)]
+        call = Call(prepared, own if ids is None else ledger.hashes(ids, len(prepared)))
         return self._model.session_for(prepared).calls.answer(call) if len(prepared) else self._no_logits()
 
     def predict(self, images: Any, *, source: bool = False) -> np.ndarray:

@@ -1,7 +1,6 @@
 """The two kinds of model that an `Adapter` takes: a checkpoint, and a user's own `predict(params, images)`."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,13 +11,15 @@ from PIL import Image
 from dptta_jax.adapt.network import Predict
 from dptta_jax.classifier import Classifier, class_index
 from dptta_jax.config.schema import Config
-from dptta_jax.data.images.depth import Depth, declared
+from dptta_jax.data.images.decode import OpenImage, as_displayed, decoded_bytes, with_all_bits
+from dptta_jax.data.images.depth import DeepImage, Depth, declared
 from dptta_jax.data.images.preprocess import preprocess
 from dptta_jax.data.labels.classes import SORTED
 from dptta_jax.errors import UserError, first_line
 from dptta_jax.models.loading import load_model
 from dptta_jax.models.model import Model
 from dptta_jax.output import Output
+from dptta_jax.serving.images import is_file, opened, several
 from dptta_jax.storage.digests import digest_of
 from dptta_jax.trees import PyTree, named_leaves
 
@@ -63,13 +64,13 @@ class CheckpointModel:
         return Classifier.of(self.model, self.classes)
 
     def prepare(self, images: Any) -> np.ndarray:
-        inputs = self.model.layout.inputs
+        inputs, images = self.model.layout.inputs, several(images)
         if isinstance(images, np.ndarray | jax.Array) and images.ndim < 4:
             is_grey_batch = images.ndim == 3 and inputs.shape[2] == 1 and images.shape[2] > 4
             images = images if is_grey_batch else [images]
         prepared = []
-        for position, image in enumerate([images] if isinstance(images, Image.Image) else _several(images)):
-            try:
+        for position, given in enumerate(images):
+            with opened(given, position) as image:
                 image = _checked_image(image)
                 scale_is_unknown = self.white_level is None and _has_no_scale(image)
                 prepared.append(preprocess(image, inputs, self.preprocessing, self.white_level))
@@ -78,12 +79,6 @@ class CheckpointModel:
                         "as 16-bit pixels it is nearly black; give the Adapter white_level, which is 4095 for 12 bits "
                         "and 65535 for 16"
                     )
-            except TimeoutError:  # the caller's, from a signal, and no fault of the image
-                raise
-            except (ValueError, OSError) as error:
-                raise UserError(
-                    f"Image {position} is refused: {first_line(error)}. None of this call was used."
-                ) from error
         return np.stack(prepared) if prepared else np.zeros((0, *inputs.shape), np.uint8)
 
 
@@ -122,13 +117,12 @@ class OwnModel:
         return Classifier(self.predict, self.params, image, shape[1])
 
     def prepare(self, images: Any) -> np.ndarray:
-        """The arrays go to `predict` as they are, floats as float32."""
-        try:
-            stacked = np.asarray(images if hasattr(images, "shape") else [np.asarray(x) for x in _several(images)])
-        except TimeoutError:
-            raise
-        except (ValueError, OSError) as error:
-            raise UserError("The images must be readable and of one shape. None of this call was used.") from error
+        """The arrays go to `predict` as they are, floats as float32. A file gives upright uint8 pixels."""
+        if not hasattr(images := several(images), "shape"):
+            images = [_as_array(image, position) for position, image in enumerate(images)]
+            if len({image.shape for image in images}) > 1:
+                raise UserError("The images must be of one shape. None of this call was used.")
+        stacked = np.asarray(images)
         if not jnp.issubdtype(stacked.dtype, jnp.number) or (stacked.ndim < 2 and stacked.size):
             raise UserError("The images must be numeric arrays, stacked or in a list. None of this call was used.")
         return stacked.astype(np.float32) if jnp.issubdtype(stacked.dtype, jnp.floating) else stacked
@@ -137,22 +131,26 @@ class OwnModel:
 SourceModel = CheckpointModel | OwnModel
 
 
-def _several(images: Any) -> Iterable[Any]:
-    if isinstance(images, str | bytes) or not isinstance(images, Iterable):
-        raise UserError(f"Expected a list or an array of images, not {type(images).__name__}. Open files with PIL.")
-    return images
+def _as_array(given: Any, position: int) -> np.ndarray:
+    with opened(given, position) as image:
+        if is_file(given) and not isinstance(image, np.ndarray):
+            decoded_bytes(image := with_all_bits(image))
+            image = as_displayed(image)
+        return np.asarray(image)
 
 
-def _has_no_scale(image: Image.Image | np.ndarray) -> bool:
+def _has_no_scale(image: OpenImage) -> bool:
     """Whether it has 16 bits a value, and does not say how many of them are used."""
+    if isinstance(image, DeepImage):
+        return image.depth == Depth()
     return declared(image) == Depth() and image.mode != "F" if isinstance(image, Image.Image) else image.itemsize > 1
 
 
-def _checked_image(image: Any) -> Image.Image | np.ndarray:
-    if isinstance(image, Image.Image):
+def _checked_image(image: Any) -> OpenImage:
+    if isinstance(image, Image.Image | DeepImage):
         return image
     if not hasattr(image, "shape"):
-        raise ValueError(f"it is a {type(image).__name__}, not a PIL image or a uint8 array")
+        raise ValueError(f"it is a {type(image).__name__}, not a path, a file's bytes, a PIL image or a uint8 array")
     array = np.asarray(image)
     if array.dtype.kind != "u" or array.dtype.itemsize > 2:
         raise ValueError(f"it is {array.dtype}; give uint8 pixels from 0 to 255, or uint16, not normalised")

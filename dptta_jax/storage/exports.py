@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dptta_jax import __version__
 from dptta_jax.config.recipe import ResolvedRecipe
 from dptta_jax.errors import UserError, first_line
 from dptta_jax.models.export import FORMAT_VERSION, STATEMENT, export_model
@@ -16,6 +18,7 @@ from dptta_jax.models.model import Model
 from dptta_jax.privacy.history import history_of, whole_statement
 from dptta_jax.storage import migrations
 from dptta_jax.storage.export_folder import files_to_replace, publish_folder
+from dptta_jax.storage.statement_page import PAGE, statement_page
 from dptta_jax.storage.workdir import LOCK, Workdir
 
 Stages = tuple[dict[str, Any], ...]
@@ -27,11 +30,15 @@ class Provenance:
 
     recipe: ResolvedRecipe
     earlier: Stages = ()
+    images: int | None = None  # that this stage has read. Like the next, it must be public or noised
+    owners: int | None = None  # of those images, if `data.ids` names them
 
     @functools.cached_property
     def history(self) -> dict[str, Any]:
         config = self.recipe.config
-        own = {"mode": config.mode, "method": config.method.name, "privacy": self.recipe.privacy}
+        own: dict[str, Any] = {"mode": config.mode, "method": config.method.name, "privacy": self.recipe.privacy}
+        records = self.owners or (self.images if config.max_appearances == 1 else None)
+        own |= {"images": self.images, "records": records, "version": __version__}
         return history_of([*self.earlier, *[own] * (config.mode != "source")])
 
     @property
@@ -70,6 +77,10 @@ def publish_model(
     def write(path: Path) -> None:
         tensors = {name: np.asarray(tensor) for name, tensor in adapted.items()}
         export_model(model, tensors, provenance.privacy, path, history=provenance.history)
+        stored = read_json(path / STATEMENT)
+        stored["files"] = sorted([*stored["files"], PAGE])
+        (path / STATEMENT).write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
+        (path / PAGE).write_text(statement_page(stored), encoding="utf-8")
 
     publish_folder(workdir, folder, write, provenance.is_releasable)
 

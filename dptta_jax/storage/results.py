@@ -5,6 +5,7 @@ from typing import Any
 
 from dptta_jax.privacy.accounting import composed_epsilon
 from dptta_jax.privacy.history import total_epsilon
+from dptta_jax.privacy.statement import rounded_up
 from dptta_jax.storage import migrations
 from dptta_jax.storage.workdir import Workdir
 
@@ -31,9 +32,10 @@ def composition(results: Sequence[Results]) -> str:
     if not private:
         return "No run here has a privacy guarantee."
     delta = min(statement["delta"] for statement in private)
-    total = total_epsilon(private, delta)
-    text = f"Releasing all {len(private)} private models would compose to ε = {total:.4g} per image at δ = {delta:g}"
+    total = rounded_up(total_epsilon(private, delta))
+    text = f"Releasing all {len(private)} private models would compose to ε = {total} per image at δ = {delta:g}"
     if all(statement["mu_per_photo"] for statement in private):
-        text += f" ({composed_epsilon([2 / statement['mu_per_photo'] for statement in private], delta):.4g} per photo)"
+        per_photo = composed_epsilon([2 / statement["mu_per_photo"] for statement in private], delta)
+        text += f" ({rounded_up(per_photo)} per photo)"
     others = f" The {exposed} other adapted models have no guarantee at all." if exposed else ""
     return f"{text}.{others} Accuracies are not covered."
