@@ -12,6 +12,10 @@ class UserError(ValueError):
     """Bad input. The message names the cause and the mend; the commands print it without a traceback."""
 
 
+class NoImages(UserError):
+    """A source has no image that can be read."""
+
+
 class SourceLost(OSError):
     """The images' storage has failed, through no fault of a picture. A run stops, and resumes once it is back."""
 

@@ -2,9 +2,7 @@
 
 import ast
 import importlib
-import json
 import re
-import runpy
 import shlex
 import subprocess
 import sys
@@ -30,7 +28,7 @@ LAYERS = [
     {"config"},
     {"build", "storage", "verdict"},
     {"running", "serving", "reporting"},
-    {"auditing"},
+    {"auditing", "nightly"},
     {"cli"},
     {"main", "sweep", "audit", "report", "__init__"},
 ]
@@ -120,15 +118,6 @@ def test_the_worked_example_is_one_short_file_and_runs_in_every_mode(tmp_path, t
     trials = helpers.run_sweep(tmp_path, fields, {"mode": ",".join(MODES)})
     assert [helpers.results(trial)["status"] for trial in trials] == ["finished"] * len(MODES)
     assert len({helpers.weights(trial).tobytes() for trial in trials}) == len(MODES)
-
-
-def test_the_daily_job_learns_from_each_file_once(tmp_path, tiny_model):
-    daily_job = runpy.run_path(str(ROOT / "examples/daily_job.py"))["daily_job"]
-    for files in (5, 8):
-        images = helpers.write_class_folders(tmp_path / "images", files)
-        adapter = daily_job(str(tiny_model), images, tmp_path / "state", tmp_path / "export")
-    assert (adapter.counts["images"], adapter.counts["repeats"]) == (8, 5)
-    assert json.loads((tmp_path / "export/privacy.json").read_text())["history"]["epsilon_in_all_stages"] <= 3
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

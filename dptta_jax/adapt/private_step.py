@@ -46,7 +46,7 @@ def private_step(adaptation: Adaptation, batching: Batching, noise: str, steps: 
         at = moved_uphill(learner.theta, learner.last_update, rho) if rho else learner.theta
 
         def add_microbatch(total: jax.Array, inputs: tuple[Batch, jax.Array]) -> tuple[jax.Array, Info]:
-            (images, weight), image_key = inputs
+            (images, weight, _), image_key = inputs
             real = weight > 0
             grads, seen = jax.vmap(functools.partial(image_gradient, current, at))(images, image_key)
             output = jax.vmap(functools.partial(current.forward, learner.theta))(images) if rho else seen.output
@@ -55,7 +55,7 @@ def private_step(adaptation: Adaptation, batching: Batching, noise: str, steps: 
             info = Info(output.logits, real, norm > hyper.clip_norm, loss, norm)
             return total + layout.summed(grads, measured, weight, hyper), info
 
-        inputs = (batch, slot_keys(hyper.seed, learner.steps, first, len(batch.real)))
+        inputs = (batch, slot_keys(hyper.seed, learner.steps, first, len(batch.real), batch.numbers))
         nothing = jnp.zeros(layout.size, jnp.float32)
         local, info = scan_microbatches(add_microbatch, nothing, inputs, batching.microbatch)
         return jax.lax.psum(local, DATA_AXIS), info

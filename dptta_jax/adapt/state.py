@@ -88,7 +88,7 @@ class Batching:
     microbatch: int  # how many images a device works on at once
 
 
-def slot_keys(seed: PyTree, step: PyTree, first_slot: PyTree, count: int) -> jax.Array:
+def slot_keys(seed: PyTree, step: PyTree, first_slot: PyTree, count: int, numbers: PyTree = None) -> jax.Array:
     """A key for each of this device's images, which depends on its place in the batch and not on the devices."""
-    slots = first_slot + count * jax.lax.axis_index(DATA_AXIS) + jnp.arange(count)
+    slots = first_slot + count * jax.lax.axis_index(DATA_AXIS) + jnp.arange(count) if numbers is None else numbers
     return jax.vmap(jax.random.fold_in, in_axes=(None, 0))(jax.random.fold_in(jax.random.key(seed), step), slots)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from dptta_jax.errors import listed
 from dptta_jax.privacy.history import describe_history
+from dptta_jax.privacy.statement import rounded_up
 from dptta_jax.running import environment
 from dptta_jax.running.trial import Trial
 from dptta_jax.running.waves import split_into_waves, step_key
@@ -13,20 +14,21 @@ from dptta_jax.verdict import text
 from dptta_jax.verdict.page import REPORT
 
 
-def run_opening(trial: Trial) -> str:
+def run_opening(trial: Trial, with_steps: bool = True) -> str:
     config = trial.config
     parts = config.model_dump(include={"pull", "adapts", "equaliser", "backward_tokens"}, exclude_none=True)
     own = config.method.settings | parts
     method = config.method.name + "".join(f", {name} {value}" for name, value in own.items())
     lines = [
         f"Method   {method}; mode {config.mode}, {config.setting}, batch size {config.batch_size}",
-        f"Steps    {trial.recipe.describe_steps()}",
+        *[f"Steps    {trial.recipe.describe_steps()}"] * with_steps,
     ]
-    if not trial.recipe.is_one_pass:
+    if with_steps and not trial.recipe.is_one_pass:
         phases = [f"{phase['name']} ({counted(phase['rounds'], 'round')})" for phase in trial.recipe.outline()]
         lines.append(f"Phases   {', '.join(phases) or 'none'}")
     if config.mode == "dp":
-        budget = f"ε = {config.epsilon:.4g}, δ = {config.delta:g}" if trial.recipe.privacy else "no guarantee"
+        privacy = trial.recipe.privacy
+        budget = f"ε = {rounded_up(privacy['epsilon'])}, δ = {config.delta:g}" if privacy else "no guarantee"
         budget = f"this stage alone has {budget}" if trial.earlier else budget
         lines.append(f"Noise    σ = {config.noise_multiplier:.7g}, {config.noise}: {budget}")
     return "\n".join([*lines, *_setup([trial])])
@@ -124,10 +126,10 @@ def _guarantee(results: Results) -> list[str]:
     if privacy:
         photo = privacy["epsilon_per_photo"]
         return [
-            f"ε = {privacy['epsilon']:.4g} at δ = {privacy['delta']:g} covers the pixels of any one {privacy['unit']} "
-            "in the adapted model.",
+            f"ε = {rounded_up(privacy['epsilon'])} at δ = {privacy['delta']:g} covers the pixels of any one "
+            f"{privacy['unit']} in the adapted model.",
             *(
-                [f"That is ε = {photo:.4g} per photo, since the stream shows each in several versions."]
+                [f"That is ε = {rounded_up(photo)} per photo, since the stream shows each in several versions."]
                 if photo
                 else []
             ),

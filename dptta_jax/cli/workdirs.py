@@ -11,7 +11,7 @@ from dptta_jax.storage.neighbours import RUNS
 from dptta_jax.storage.workdir import Workdir
 
 
-def chosen_workdir(given: str | None, label: str, configs: Sequence[Config]) -> str:
+def chosen_workdir(given: str | None, label: str, configs: Sequence[Config], kind: str = "workdir") -> str:
     """Never one that a listing of the images would meet, since the next run would take its files for data."""
     named = ((c.data.source, c.data.clean, c.public_data, c.tuning_data, c.check_data) for c in configs)
     sources = {one for some in named for one in some if one}
@@ -20,7 +20,7 @@ def chosen_workdir(given: str | None, label: str, configs: Sequence[Config]) -> 
         return f"{parent}/{datetime.datetime.now():%Y%m%d-%H%M%S}-{label}-{uuid.uuid4().hex[:4]}"
     if source := _source_around(given, sources):
         raise UserError(
-            f"The workdir {given} is inside the images' folder {source}, where its files would be taken for data. "
+            f"The {kind} {given} is inside the images' folder {source}, where its files would be taken for data. "
             "Choose one outside it, and move any earlier run there."
         )
     return given

@@ -102,11 +102,12 @@ class Record(pydantic.BaseModel, frozen=True, extra="forbid", defer_build=True):
 
     def without(self, *roles: Role) -> Self:
         """With the fields of these roles at their defaults."""
-        return self.updated(self._defaults(*roles))
+        return self.updated(self.fields_with(*roles))
 
     @classmethod
     @functools.cache
-    def _defaults(cls, *roles: Role) -> dict[str, Any]:
+    def fields_with(cls, *roles: Role) -> dict[str, Any]:
+        """Those that have any of these roles, with their defaults."""
         return {name: field.default for name, field in cls.options().items() if roles_of(field) & set(roles)}
 
 

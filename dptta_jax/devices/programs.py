@@ -16,6 +16,7 @@ from dptta_jax.trees import PyTree
 class Batch(NamedTuple):
     images: PyTree
     weight: PyTree  # 0 for padding and unreadable images; in a private sum, 1/k for each of k copies of a picture
+    numbers: PyTree = None  # that give the images their random keys, in place of their slots
 
     @property
     def real(self) -> PyTree:

@@ -43,14 +43,19 @@ class Engine:
         self._rounds = schedule(recipe, self.forward.batch_size, folder)
         self._placed_hyper, self._under = functools.cache(self._hyper_with), functools.lru_cache(2)(self._without_folds)
 
-    def start(self, key: np.ndarray) -> State:
+    def start(self, key: np.ndarray, model: Overlay = SOURCE) -> State:
+        """`model` may be another recipe's. Its learner goes unless it fits this one's gradient phase."""
         gradient = self.gradient.init(key) if self.gradient else None
-        return self._from_the_source(np.asarray(keys.split(key)[1]), gradient, 0)
+        if model.learner and jax.tree.map(np.shape, model.learner) != jax.tree.map(
+            np.shape, gradient and gradient.learner
+        ):
+            model = Overlay(model.tensors)
+        return self._begun(np.asarray(keys.split(key)[1]), gradient, 0, model)
 
     def reset(self, state: State) -> State:
         """Back to the source model. No noise is replayed."""
         gradient = self.gradient.reset(state.gradient) if self.gradient else None
-        return self._from_the_source(state.key, gradient, state.at.steps)
+        return self._begun(state.key, gradient, state.at.steps, SOURCE)
 
     def round_of(self, state: State) -> Round | None:
         """None once there is nothing more to learn."""
@@ -130,9 +135,9 @@ class Engine:
     def first_state(self, query: Query, state: State) -> PyTree:
         return _on_host(query.init(self.context(state))) if query.init else self._queries.zeros(query)
 
-    def _from_the_source(self, key: np.ndarray, gradient: PyTree, steps: int) -> State:
+    def _begun(self, key: np.ndarray, gradient: PyTree, steps: int, model: Overlay) -> State:
         reports = tuple(phase | {"outcome": "not reached", "times_kept": 0} for phase in self.recipe.outline())
-        return self._at_next_work(State(key, gradient, Cursor(steps=steps), reports=reports))
+        return self._at_next_work(State(key, gradient, Cursor(steps=steps), model, model, reports=reports))
 
     def _after_round(self, state: State) -> State:
         if query := self.query_of(state):

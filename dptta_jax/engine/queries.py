@@ -81,6 +81,8 @@ class Queries:
             own["contrast"] = cached.contrast
         if "pixels" in reads:
             own["pixels"] = arrivals.load().images
+        if "key" in reads:
+            own["key"] = arrivals.load().numbers
         models = {"params": state.candidate, "kept_params": state.kept}
         shared = {name: forward.params(overlay) for name, overlay in models.items() if name in reads}
         place = np.array([seed, state.at.steps, state.at.filled], np.uint32)
@@ -127,7 +129,7 @@ class Queries:
             def add(total: jax.Array, some: tuple[dict[str, Any], jax.Array]) -> tuple[jax.Array, None]:
                 return total + weighted_clipped_sum(jax.vmap(one)(some[0]), clip_norm, some[1]).total, None
 
-            inputs = (own | {"key": slot_keys(place[0], place[1], place[2], len(weight))}, weight)
+            inputs = (own | {"key": slot_keys(place[0], place[1], place[2], len(weight), own.get("key"))}, weight)
             size = self.forward.microbatch if runs_the_model else len(weight)
             return jax.lax.psum(scan_microbatches(add, nothing, inputs, size)[0], DATA_AXIS)
 

@@ -37,7 +37,7 @@ class PhasedDriver:
         return self._engines(None if self._is_online else len(self._episodes[0]))
 
     def start(self, keys: Sequence[np.ndarray]) -> None:
-        self._state = self._engine.start(keys[0])
+        self._state = self._engine.start(keys[0], self._trial.start)
 
     def resume(self, stored: Sequence[Leaves]) -> None:
         self._state = storing.restored(self._engine, self._state, stored[0])

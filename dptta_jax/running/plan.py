@@ -96,11 +96,9 @@ class Planner:
         recipe = resolve(
             given, Setup(classifier, stream, None, lambda config: self._batches_for(config, model), names), began
         )
-        config, public = recipe.config, self._public_for(recipe.config, model)
+        config, public = recipe.config, self.public_stream(recipe.config, model, stream)
         if config.method.name not in METHODS:
             classifier.once(config.method, "dry run", lambda: build.check_queries(classifier, recipe))
-        if public and config.mode == "dp":
-            self._check_is_public(public, stream, config)
         # In a sweep, a field that is meant for some trials does nothing in the others.
         unread = (*_unread_data_fields(config, catalog), *(() if in_sweep else unread_fields(given, config)))
         hashes = self._hash(stream), self._hash(public) if public else ""
@@ -110,6 +108,11 @@ class Planner:
         trial = dataclasses.replace(trial, earlier=earlier, unread=unread, copies=copies, check=self._check(trial))
         tuned_here = recipe.choice.tuned_on == source_name(config.data.source)
         return trial.with_caveat(TUNED_ON_THE_STREAM) if tuned_here else trial
+
+    def public_stream(self, config: Config, model: Model, private: Stream) -> Stream | None:
+        if (public := self._public_for(config, model)) and config.mode == "dp":
+            self._check_is_public(public, private, config)
+        return public
 
     def shared_photo(self, one: Stream, other: Stream) -> str | None:
         return self._shared(one, other)

@@ -7,7 +7,7 @@ from dptta_jax.config.schema import Config
 from dptta_jax.data import identity
 from dptta_jax.data.loader import read_image
 from dptta_jax.data.order import PADDING, Stream
-from dptta_jax.errors import UserError
+from dptta_jax.errors import NoImages, UserError
 from dptta_jax.inputs import InputSpec
 from dptta_jax.privacy.statement import delta_below
 
@@ -37,4 +37,4 @@ def check_readable(stream: Stream, inputs: InputSpec, preprocess: str) -> None:
             if not isinstance(fault := read_image(domain, int(item), inputs, preprocess), str):
                 return
             first = first or f"{domain.files[item]}: {fault}"
-    raise UserError(f"None of the {stream.images:,} images can be read ({first}). Mend the files, or data.source.")
+    raise NoImages(f"None of the {stream.images:,} images can be read ({first}). Mend the files, or data.source.")

@@ -14,6 +14,7 @@ from dptta_jax.config.schema import Config
 from dptta_jax.data.catalog import Catalog
 from dptta_jax.data.identity import counts
 from dptta_jax.data.order import Stream
+from dptta_jax.engine.state import SOURCE, Overlay
 from dptta_jax.methods.registry import source_hash
 from dptta_jax.models.model import Model
 from dptta_jax.privacy.statement import with_caveat
@@ -44,6 +45,7 @@ class Trial:
     unread: tuple[str, ...] = ()  # notes on the fields that were given and do nothing
     copies: str | None = None  # a warning from the images' content: for their owner, and never for `model/`
     check: CheckData | None = None
+    start: Overlay = SOURCE  # the model that a recipe of phases begins from
 
     @property
     def config(self) -> Config:

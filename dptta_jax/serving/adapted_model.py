@@ -17,7 +17,7 @@ from dptta_jax.privacy.history import describe_history
 from dptta_jax.privacy.statement import with_count
 from dptta_jax.serving.calls import AdapterState
 from dptta_jax.serving.forks import check_not_forked
-from dptta_jax.serving.ledger import Ledger
+from dptta_jax.serving.ledger import ARRAYS, Ledger
 from dptta_jax.serving.lineage import Lineage
 from dptta_jax.serving.options import adapter_recipe, setup_for
 from dptta_jax.serving.saved import Saved, write_saved
@@ -33,6 +33,9 @@ class AdaptedModel:
         self.source, self.recipe, self._given, self._own = source, recipe, given, setup.own
         self._lock, self._epoch = threading.Lock(), saved.about["epoch"] + 1 if saved else 0
         self.ledger = Ledger(saved.ledger if saved else None)
+        # What `--state` keeps in a save: that which ε covers, and then the pictures that wait.
+        self.nights: dict[str, Any] | None = saved.about.get("nights") if saved else None
+        self.waiting = {name: one for name, one in saved.ledger.items() if name not in ARRAYS} if saved else {}
         self._session: Session | None = None  # a user's own model has none until its first images show their shape
         self._lineage, self._saving = Lineage(saved.about["lineage"] if saved else None), threading.Lock()
         earlier = saved.about.get("earlier") if saved else None
@@ -115,9 +118,10 @@ class AdaptedModel:
             "epoch": self._epoch,
             "lineage": self._lineage.next_save(),
             "counts": _counts(now),
+            "nights": self.nights,
             "piled_up_noise": session.piled_up_noise(now) if session and now else 0.0,
         }
-        return Saved(about, session.arrays(now) if session and now else {}, ledger)
+        return Saved(about, session.arrays(now) if session and now else {}, ledger | self.waiting)
 
 
 def log_notes(notes: list[str]) -> None:

@@ -2,11 +2,13 @@
 
 import copy
 import os
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
 
 from dptta_jax.adapt.network import Predict
+from dptta_jax.errors import UserError
 from dptta_jax.health.assessment import assess
 from dptta_jax.health.sampling import NO_SAMPLE
 from dptta_jax.methods.phases import Recipe
@@ -14,11 +16,13 @@ from dptta_jax.methods.records import Method
 from dptta_jax.serving.adapted_model import log_notes
 from dptta_jax.serving.calls import Call
 from dptta_jax.serving.forks import check_not_forked
-from dptta_jax.serving.images import file_id, several
+from dptta_jax.serving.images import file_id, label_columns, several
 from dptta_jax.serving.opening import new_model, restored_model
 from dptta_jax.serving.options import Adapts
 from dptta_jax.serving.saved import read_saved
 from dptta_jax.trees import PyTree, map_named
+from dptta_jax.verdict.answers import Answers
+from dptta_jax.verdict.comparison import compare
 
 
 class Adapter:
@@ -82,6 +86,21 @@ class Adapter:
             return self._no_logits()
         session = self._model.session_for(prepared)
         return session.feeder.predict(session.calls.current().at, prepared, source)
+
+    def compare(self, images: Any, labels: Iterable[Any]) -> dict[str, Any]:
+        """Whether the adapted model is `better` than its source on labelled images, `worse`, or that is `unclear`.
+
+        It gives the `comparison` record of `results.json`, which is not private, and learns nothing. `labels` has a
+        name or a column of the logits for each image. Use images that the `Adapter` has not learnt from.
+        """
+        check_not_forked()
+        if not len(prepared := self._model.source.prepare(images)):
+            raise UserError("There are no images to compare the models on. Give some, with their labels.")
+        session = self._model.session_for(prepared)
+        names = self.label_names or list(map(str, range(session.classifier.num_classes)))
+        columns, at = label_columns(labels, names, len(prepared)), session.calls.current().at
+        source, adapted = (Answers.of(session.feeder.predict(at, prepared, source)) for source in (True, False))
+        return compare(columns, source, adapted, names)
 
     def flush(self) -> None:
         """Learns from the pending images now, if there are any. That adds a whole release's noise."""

@@ -1,8 +1,8 @@
-"""The forms in which an `Adapter` takes an image: an array, a PIL image, a file's path, or a file's bytes."""
+"""The forms in which an `Adapter` takes images (arrays, PIL images, paths, files' bytes) and their labels."""
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image
 
 from dptta_jax.data.images.decode import OpenImage, open_bytes, open_file
-from dptta_jax.errors import UserError, first_line, printable
+from dptta_jax.data.labels.classes import NO_LABEL, ClassIndex
+from dptta_jax.errors import UserError, first_line, listed, printable
 
 _PATH, _BYTES = str | os.PathLike, bytes | bytearray | memoryview
 
@@ -53,6 +54,28 @@ def opened(image: Any, position: int) -> Iterator[Any]:
         named = f" ({printable(os.fsdecode(name))[:1000]})" if name and isinstance(name, _PATH) else ""
         cause = getattr(error.__cause__ or error, "strerror", None) or first_line(error)
         raise UserError(f"Image {position}{named} is refused: {cause}. None of this call was used.") from error
+
+
+def label_columns(labels: Any, names: Sequence[str], images: int) -> np.ndarray:
+    """Each label's column of the logits. Text is a name, a whole number is a column, and None is no label."""
+    if isinstance(labels, str) or not isinstance(labels, Iterable):
+        labels = [labels]
+    if len(labels := [one.tolist() if hasattr(one, "tolist") else one for one in labels]) != images:
+        raise UserError(f"There are {len(labels)} labels for {images} images. Give one each.")
+    index = ClassIndex(len(names), names)
+
+    def column(label: Any) -> int:
+        if label is None:
+            return NO_LABEL
+        if isinstance(label, str) and len(found := index.named(label)) == 1:
+            return found[0]
+        if isinstance(label, int | float) and label in range(len(names)):
+            return int(label)
+        raise UserError(
+            f"The label {label!r} names no one class. Give 0 to {len(names) - 1}, or one of {listed(names)}."
+        )
+
+    return np.array(list(map(column, labels)))
 
 
 def _open(image: Any) -> OpenImage:

@@ -5,13 +5,14 @@ import numbers
 import os
 import unicodedata
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dptta_jax.errors import UserError
 
+ARRAYS = ("salt", "hashes", "counts")
 _FEWEST_MERGED = 4096
 
 
@@ -39,6 +40,19 @@ class Ledger:
         hashes, counts = self._sorted
         place = hashes.searchsorted(np.uint64(hashed))
         return int(counts[place]) if place < len(hashes) and int(hashes[place]) == hashed else 0
+
+    def seen(self, keys: Sequence[str]) -> list[bool]:
+        return [self.count(hashed) > 0 for hashed in self.hashes(keys, len(keys))]
+
+    def mark(self, keys: Sequence[str]) -> None:
+        self.set_counts(dict.fromkeys(self.hashes(keys, len(keys)), 1))
+
+    def admits(self, owner: str, key: str, limit: int) -> bool:
+        """Whether `key` is new to this owner, and is among its first `limit`. If so, it is counted."""
+        pair, record = self.hashes([f"{owner}\0{key}", owner], 2)
+        if admitted := not self.count(pair) and self.count(record) < limit:
+            self.set_counts({pair: 1, record: self.count(record) + 1})
+        return admitted
 
     def set_counts(self, counts: Mapping[int, int]) -> None:
         """It may be interrupted and done again."""

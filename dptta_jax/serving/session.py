@@ -17,6 +17,7 @@ from dptta_jax.config.recipe import ResolvedRecipe
 from dptta_jax.devices.mesh import REPLICATED, mesh_for, place
 from dptta_jax.engine import storing
 from dptta_jax.engine.gradient import GradientPrograms
+from dptta_jax.engine.state import Overlay, State
 from dptta_jax.health.assessment import assess
 from dptta_jax.health.sampling import NO_SAMPLE
 from dptta_jax.methods.records import Objective
@@ -82,6 +83,21 @@ class Session:
 
         self.calls.change(at_the_source)
         self._noise_before, self._steps_before = 0.0, 0
+
+    @property
+    def kept(self) -> Overlay:
+        """The model as its last phase, or `carry_on_from`, left it."""
+        return self.calls.current().at.state.kept
+
+    def carry_on_from(self, ended: State, images: int) -> None:
+        """Takes over the model with which another engine has ended, after reading so many images."""
+
+        def with_that_model(now: AdapterState) -> AdapterState:
+            state = self.engine.start(self._recipe.noise_key(), ended.kept)
+            at = state.at._replace(steps=now.at.state.at.steps + ended.at.steps)
+            return now._replace(at=Position(state._replace(at=at)), images=now.images + images)
+
+        self.calls.change(with_that_model)
 
     def tensors(self, now: AdapterState) -> dict[str, np.ndarray]:
         """All that differ from the source model's."""

@@ -78,7 +78,9 @@ def _stages(stages: list[dict[str, Any]]) -> str:
         epsilon = _epsilon(stage["privacy"]) if stage["privacy"] else "no guarantee"
         method, version = (_code(stage[key]) if stage.get(key) else unknown for key in ("method", "version"))
         rows.append([str(number), method, *counts, epsilon, version])
-    return "## How the model was adapted\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    about = "The counts reveal nothing of the images' content, so they may include copies and unreadable files."
+    return f"## How the model was adapted\n\n{table}\n\n{about}"
 
 
 def _files(stored: Mapping[str, Any]) -> str:

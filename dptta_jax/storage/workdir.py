@@ -27,6 +27,10 @@ class Unreachable(OSError):
     """The storage did not answer. That says nothing of what it holds."""
 
 
+class Busy(UserError):
+    """Another process holds the lock."""
+
+
 class Workdir:
     """It avoids fsspec's `exists` and `find`, which take any error for absence, and its `rm` and `mv`, which glob."""
 
@@ -188,9 +192,7 @@ class Workdir:
                     self._owner = uuid.uuid4().hex
                     self._fs.pipe_file(self._path(LOCK), self._owner.encode())
             except filelock.Timeout:
-                raise UserError(
-                    f"Another process is using {self.location}. Wait for it, or use another workdir."
-                ) from None
+                raise Busy(f"Another process is using {self.location}. Wait for it, or use another workdir.") from None
             except Exception as error:  # a bucket's failures have no common base
                 raise UserError(
                     f"Cannot write to {self.location}: {first_line(error)}. Check the path and your access."

@@ -13,7 +13,7 @@ from dptta_jax.config.schema import Config
 from dptta_jax.data.catalog import TUNING_CORRUPTIONS
 from dptta_jax.privacy import keys
 from dptta_jax.privacy.history import describe_history
-from dptta_jax.privacy.statement import SHORT_TAILS, TUNED_ON_THE_STREAM, privacy_statement, with_count
+from dptta_jax.privacy.statement import SHORT_TAILS, TUNED_ON_THE_STREAM, privacy_statement, rounded_up, with_count
 from dptta_jax.running.stream_checks import with_fitting_delta
 from tests import helpers
 
@@ -32,7 +32,7 @@ def test_rule_10_each_stage_is_carried_on_and_the_totals_are_stated(tmp_path, ti
     assert [round(stage["privacy"]["epsilon"], 3) for stage in history["stages"]] == [3, 1]
     both = epsilon_for(sum(noise_multiplier_for(epsilon) ** -2 for epsilon in (3, 1)) ** -0.5)
     assert (history["epsilon_in_one_stage"], history["epsilon_in_all_stages"]) == pytest.approx((3, both), rel=1e-4)
-    assert f"{both:.4g} for one that was in all" in capsys.readouterr().out
+    assert f"{rounded_up(both)} for one that was in all" in capsys.readouterr().out
     assert (results["privacy"]["epsilon"], total_epsilon([results["privacy"]])) == pytest.approx((both, both), rel=1e-4)
     two_branches = epsilon_for(sum(noise_multiplier_for(epsilon) ** -2 for epsilon in (3, 1, 1)) ** -0.5)
     assert total_epsilon([results["privacy"]] * 2) == pytest.approx(two_branches, rel=1e-4)
@@ -90,7 +90,7 @@ def test_a_second_run_with_no_workdir_gives_the_total_also_from_inside_the_data(
         assert "Total" not in capsys.readouterr().out
         main.main(["--config=tent", *helpers.flags(tiny | {"data.source": ".", "epsilon": 1})])
     total = epsilon_for(noise_multiplier_for(1) / 2**0.5)
-    assert f"compose to ε = {total:.4g}" in capsys.readouterr().out
+    assert f"compose to ε = {rounded_up(total)}" in capsys.readouterr().out
     assert len({helpers.results(run)["data_sha256"] for run in tmp_path.glob(".runs/*")}) == 1
 
 
@@ -105,12 +105,12 @@ def test_delta_must_be_below_one_over_the_count_of_images(tiny):
 
 
 def test_the_default_delta_suits_any_count_of_images(monkeypatch):
-    monkeypatch.setattr("dptta_jax.running.stream_checks.image_numbers", lambda stream: np.arange(stream.images))
+    monkeypatch.setattr("dptta_jax.data.identity.counts", lambda stream: (stream.images, None))
     deltas = [with_fitting_delta(Config(), SimpleNamespace(images=n)).delta for n in (750_000, 1_000_000)]
     assert deltas == [1e-6, 1e-7]
     statement = privacy_statement(2.0, 1e-6, "independent")
     assert with_count(statement, 999_999) == statement
-    assert f"ε = {epsilon_for(2.0, 1e-8):.4g}" in with_count(statement, 20_000_000)["caveats"][0]
+    assert f"ε = {rounded_up(epsilon_for(2.0, 1e-8))}" in with_count(statement, 20_000_000)["caveats"][0]
 
 
 def test_runs_compose():

@@ -13,7 +13,7 @@ import numpy as np
 from dptta_jax.data.images.decode import EXTENSIONS, missing_extra, open_in_place
 from dptta_jax.data.images.dicom import is_dicom
 from dptta_jax.data.sources.disk import origin_of, reading
-from dptta_jax.errors import BadImage, UserError, listed
+from dptta_jax.errors import BadImage, NoImages, UserError, listed
 
 _JUNK = {
     "__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found", "thumbs.db", "desktop.ini",
@@ -57,7 +57,7 @@ def list_images(root: Path) -> Listing:
             elif not status.st_mode & stat.S_IROTH and not os.access(path, os.R_OK):
                 forbidden.append(name)
     if not files:
-        raise UserError(f"There are no images under {root}. Give a folder of image files; unpack any archives first.")
+        raise NoImages(f"There are no images under {root}. Give a folder of image files; unpack any archives first.")
     if forbidden:
         raise UserError(f"No permission to read {listed(forbidden, 3)} in {root}. Allow it, or move them out.")
     if 2 * len(broken) > len(files):

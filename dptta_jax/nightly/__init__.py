@@ -1,0 +1,1 @@
+"""`--state`: one model that learns from what is new each night, under one ε."""
