@@ -25,7 +25,7 @@ from dptta_jax.storage.manifest import differences
 from dptta_jax.storage.workdir import Workdir
 
 MODEL = "model"
-_FIXED_OF_DATA = ("data.classes", "data.preprocess", "data.white_level", "data.ids")
+_FIXED_OF_DATA = {"data.classes", "data.preprocess", "data.white_level", "data.ids"}
 _UNSUITED = {"mode": "source", "setting": "episodic", "predictions": "online", "diagnostics": True}
 
 
@@ -42,6 +42,7 @@ def completed(given: Config, listed: Trial) -> Config:
     return given.updated(
         {
             "model": model.absolute() if listed.config.model != "demo" and model.exists() else listed.config.model,
+            "predictions": None,
             "method.name": canonical(given.method.name),
             "data.classes": given.data.classes or labelling.mask,
             "data.class_names": labelling.classes.names if names and names.startswith(SORTED) else names,
@@ -84,8 +85,8 @@ def saved_in(state: Workdir, settings: dict[str, Any]) -> Saved | None:
 def lasting_recipe(given: Config, listed: Trial, setup: Setup, saved: Saved | None) -> ResolvedRecipe:
     """That of the saved `Adapter`. Its noise pays for telling pictures apart by their content."""
     if saved:
-        operational = {name: value for name, value in given.flat().items() if name not in _fixed(given)}
-        config = Config().updated(saved.about["settings"] | operational)
+        free = {name: given.flat()[name] for name in given.flat().keys() - _fixed(given).keys()}
+        config = Config().updated(saved.about["settings"] | free)
         return reopened(config, setup, saved.about, saved.about["privacy"])
     given = with_fitting_delta(given, listed.stream)
     sigma = budget.noise_multiplier(given, COST)
@@ -102,6 +103,6 @@ def lasting_recipe(given: Config, listed: Trial, setup: Setup, saved: Saved | No
 
 def _fixed(config: Config) -> dict[str, Any]:
     """The model is known by its hash, wherever it is."""
-    free = {"model", "predictions", *Config.fields_with(Role.OPERATIONAL)}
-    is_free = lambda name: name in free or (name.startswith("data.") and name not in _FIXED_OF_DATA)  # noqa: E731
-    return {name: value for name, value in config.flat().items() if not is_free(name)}
+    of_data = {name for name in Config.options() if name.startswith("data.")} - _FIXED_OF_DATA
+    free = {"model", *of_data, *Config.fields_with(Role.OPERATIONAL)}
+    return {name: value for name, value in config.flat().items() if name not in free}

@@ -1,6 +1,8 @@
 import copy
 import gc
+import io
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -98,12 +100,34 @@ def test_a_bad_image_is_refused_without_harm(tiny_model, tmp_path):
     adapter = Adapter(tiny_model, **STEPS)
     adapter(IMAGES[:7])
     before = theta(adapter)
-    for bad in (None, "a.jpg", IMAGES[0] / 255, IMAGES[0].T, IMAGES[0][:0], Image.open(tmp_path / "cut.png")):
-        with pytest.raises(UserError, match="Image 1 is refused"):
+    refused = ["a.jpg", tmp_path, tmp_path / "cut.png"]
+    named = [*((bad, f" ({bad})") for bad in refused), (Image.open(tmp_path / "cut.png"), f" ({tmp_path}/cut.png)")]
+    for bad, name in [*((bad, "") for bad in (None, b"", IMAGES[0] / 255, IMAGES[0].T, IMAGES[0][:0])), *named]:
+        with pytest.raises(UserError, match=re.escape(f"Image 1{name} is refused")):
             adapter([IMAGES[0], bad])
     assert adapter.pending == 7 and np.array_equal(theta(adapter), before)
     assert adapter.predict([IMAGES[0, :9, :, 0], Image.new("CMYK", (99, 30))]).shape == (2, 4)
     assert adapter.predict(IMAGES[0]).shape == (1, 4) and adapter([]).shape == (0, 4)
+
+    Image.fromarray(IMAGES[0]).save(path := tmp_path / "whole.png")
+    forms = [path, str(path), path.read_bytes(), io.BytesIO(path.read_bytes())]
+    np.testing.assert_array_equal(adapter.predict(forms), adapter.predict(IMAGES[[0] * 4]))
+    adapter.reset(), adapter(path), adapter(np.array([str(path)])), adapter(forms[2])
+    assert adapter.counts == {"images": 2, "repeats": 1, "steps": 0}  # a path is its file's id
+    np.testing.assert_array_equal(toy().predict(forms[:3]), toy().predict(IMAGES[[0] * 3]))
+
+
+def test_compare_tells_a_ruined_model_from_its_source_and_learns_nothing():
+    adapter, images = toy(learning_rate=1e3, noise_seed=0), random_images(40)
+    labels = adapter.predict(images).argmax(1)
+    assert adapter.compare(images, labels)["verdict"] == "unclear" and adapter.counts["images"] == 0
+    adapter(IMAGES[:8])
+    found = adapter.compare(images, [None, *labels[1:]])
+    assert (found["verdict"], found["source_top1"], found["images"]) == ("worse", 100, 39)
+    assert found["adapted_top1"] == pytest.approx(100 * (adapter.predict(images).argmax(1) == labels)[1:].mean())
+    for bad, message in ((labels[:3], "3 labels for 40"), ([10] * 40, "0 to 9"), (["cat"] * 40, "'cat' names no")):
+        with pytest.raises(UserError, match=message):
+            adapter.compare(images, bad)
 
 
 def test_an_own_model_sees_one_image_at_a_time_and_keeps_to_one_shape():

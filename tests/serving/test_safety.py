@@ -212,9 +212,16 @@ def test_images_that_are_dropped_before_their_step_can_be_learnt_from_later(tmp_
         assert one.counts == {"images": 11, "repeats": 2, "steps": 1}
 
 
+def files(image):
+    for kind in ("PNG", "TIFF"):
+        image.save(file := io.BytesIO(), kind)
+        yield file.getvalue()
+
+
 def test_twelve_bit_pixels_are_never_taken_for_nearly_black(tiny_model):
     adapter, deep = Adapter(tiny_model, mode="source"), np.uint16(IMAGES[:2])
-    for image in (deep[0] * 16, Image.fromarray(deep[0, ..., 0] * 16)):
+    grey = Image.fromarray(deep[0, ..., 0] * 16)
+    for image in (deep[0] * 16, grey, *files(grey)):
         with pytest.raises(UserError, match="white_level"):
             adapter.predict([image])
     expected = adapter.predict(IMAGES[:2])

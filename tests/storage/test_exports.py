@@ -55,7 +55,7 @@ def test_a_failure_at_any_move_leaves_the_old_export_and_a_kill_leaves_no_mixtur
             break
         except OSError:
             assert content(folder) == old
-    assert failing == 6 and content(folder) == new and set(Workdir(str(folder)).names_in("")) <= {".lock", *new}
+    assert failing == 8 and content(folder) == new and set(Workdir(str(folder)).names_in("")) <= {".lock", *new}
 
 
 def test_a_signal_waits_until_the_export_is_whole(tmp_path, export, monkeypatch):
@@ -64,7 +64,7 @@ def test_a_signal_waits_until_the_export_is_whole(tmp_path, export, monkeypatch)
     monkeypatch.setattr(Workdir, "move", lambda *given: (os.kill(os.getpid(), signal.SIGINT), move(*given)))
     with pytest.raises(KeyboardInterrupt):
         export(tmp_path)
-    assert len(content(tmp_path)) == 3 and json.loads(content(tmp_path)["privacy.json"])["privacy"]
+    assert len(content(tmp_path)) == 4 and json.loads(content(tmp_path)["privacy.json"])["privacy"]
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors", "privacy.json"])
