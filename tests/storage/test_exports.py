@@ -46,6 +46,8 @@ def test_a_failure_at_any_move_leaves_the_old_export_and_a_kill_leaves_no_mixtur
         def move_or_fail(*given, count=itertools.count(), failing=failing):  # noqa: B008
             assert "model.safetensors" not in (now := content(folder)) or now in (old, new)
             if next(count) == failing:
+                if not in_bucket:  # as a kill would leave it
+                    shutil.copytree(folder, tmp_path / f"killed{failing}")
                 raise OSError("No space left on device")
             move(*given)
 
@@ -55,6 +57,10 @@ def test_a_failure_at_any_move_leaves_the_old_export_and_a_kill_leaves_no_mixtur
             break
         except OSError:
             assert content(folder) == old
+    monkeypatch.undo()
+    for killed in tmp_path.glob("killed*"):
+        export(killed)
+        assert content(killed) == new and not (killed / ".outgoing").exists()
     assert failing == 8 and content(folder) == new and set(Workdir(str(folder)).names_in("")) <= {".lock", *new}
 
 
