@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from dptta_jax.config.budget import episodes
-from dptta_jax.data.identity import photo_numbers
 from dptta_jax.data.labels.classes import NO_LABEL
 from dptta_jax.engine.forward import Forward
 from dptta_jax.engine.state import differing
@@ -21,7 +20,7 @@ from dptta_jax.running.trial import Trial
 from dptta_jax.storage.workdir import Workdir
 from dptta_jax.trees import named_leaves
 from dptta_jax.verdict.answers import predicted_mix
-from dptta_jax.verdict.check_data import labels_in_play
+from dptta_jax.verdict.check_data import groups_of, labels_in_play
 from dptta_jax.verdict.comparison import compare
 
 
@@ -50,7 +49,7 @@ def against_the_source(trial: Trial, tally: Tally, check: dict[str, Any] | None)
     source, adapted = tally.source.at(slots), tally.adapted.at(slots)
     labels, found = labels_in_play(trial.stream, trial.classifier.classes)[slots], None
     if (labels != NO_LABEL).any():
-        found = compare(labels, source, adapted, trial.names, photo_numbers(trial.stream).ravel()[slots])
+        found = compare(labels, source, adapted, trial.names, groups_of(trial.stream)[slots])
         found |= {"scored_on": "stream", "predictions": trial.config.predictions}
     mix = predicted_mix(source.predicted, adapted.predicted, trial.names) if len(slots) else None
     return {"comparison": check or found, "stream_comparison": found, "predicted_mix": mix}

@@ -55,7 +55,7 @@ class CheckData:
             self._of_source.append(self._answers(source))
         labels, before, after = labels_in_play(self.stream, self.classes), self._of_source[0], self._answers(adapted)
         names = [self.stream.labelling.classes.names[number] for number in self.classes]
-        found = compare(labels, before, after, names, identity.photo_numbers(self.stream).ravel())
+        found = compare(labels, before, after, names, groups_of(self.stream))
         return found | {"scored_on": "check_data", "predictions": "final", "data_sha256": self.sha256}
 
     def _answers(self, predict: Predict) -> Answers:
@@ -94,6 +94,14 @@ def labels_in_play(stream: Stream, classes: tuple[int, ...] | None) -> np.ndarra
     """For each slot in turn, numbered among `classes`, which must hold them all."""
     labels = stream.labels.ravel()
     return labels if classes is None else np.where(labels == NO_LABEL, NO_LABEL, np.searchsorted(classes, labels))
+
+
+def groups_of(stream: Stream) -> np.ndarray:
+    """For each slot in turn, a number that is equal for the images of one id, or else the versions of one photo."""
+    numbers, ids = dict[str, int](), [visit.domain.ids or () for visit in stream.visits]
+    if not all(ids):
+        return identity.photo_numbers(stream).ravel()
+    return stream.per_slot([np.array([numbers.setdefault(one, len(numbers)) for one in some]) for some in ids]).ravel()
 
 
 def _visits(config: Config, index: ClassIndex) -> tuple[list[Visit], list[str]]:

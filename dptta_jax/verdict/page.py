@@ -6,6 +6,7 @@ from typing import Any
 import jinja2
 
 from dptta_jax.errors import printable
+from dptta_jax.privacy.statement import rounded_up
 from dptta_jax.verdict import text
 
 REPORT = "report.html"
@@ -20,4 +21,4 @@ def report_page(results: Mapping[str, Any]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return printable(templates.get_template(REPORT).render(results, results=results, text=text))
+    return printable(templates.get_template(REPORT).render(results, results=results, text=text, rounded_up=rounded_up))

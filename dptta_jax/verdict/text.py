@@ -13,6 +13,7 @@ TIMING = {
     "online": "online: each image was predicted before it was learnt from",
     "final": "final: every image was predicted by the finished model",
 }
+_GIVE_LABELS = "To learn whether the model is better, label about 100 other images and name them in check_data."
 _ON_SCREEN = 5  # classes, at most
 
 
@@ -27,14 +28,22 @@ def verdict_lines(results: Record) -> list[str]:
 
 
 def verdict_of(results: Record) -> tuple[str, list[str]]:
-    """One word, and the sentences that explain it. The last says what to do."""
-    if not (found := results.get("comparison")):
-        if results.get("mean_top1") is not None:
-            return "none", ["the source model did not predict these images, so there is nothing to compare with."]
-        return "none", [
-            "accuracy is unknown, since no image has a label.",
-            "To learn whether the model is better, label about 100 other images and name them in check_data.",
-        ]
+    """One word, and the sentences that explain it. Any advice comes last."""
+    if found := results.get("comparison"):
+        word, sentences = found["verdict"], _explained(found)
+    elif results.get("mean_top1") is not None:
+        word, sentences = "none", ["the source model did not predict these images, so they cannot be compared."]
+    else:
+        word, sentences = "none", ["accuracy is unknown, since no image has a label.", _GIVE_LABELS]
+    is_proven = word == "better" and found and found.get("predictions") != "online"
+    if word == "worse":
+        sentences.append("The adapted model is worse: the source model is the one to deploy.")
+    elif (results.get("health") or {}).get("status") == "warning" and not is_proven:
+        sentences.append("Health has a warning, so keep the source model for now.")
+    return word, sentences
+
+
+def _explained(found: Record) -> list[str]:
     where = "check images" if found.get("scored_on") == "check_data" else "labelled images"
     change = _change(found["source_top1"], found["adapted_top1"], found["interval"])
     sentences = [f"top-1 {change} on {found['images']:,} {where}."]
@@ -45,9 +54,7 @@ def verdict_of(results: Record) -> tuple[str, list[str]]:
         sentences[-1] += f" About {more:,} more would settle it."
     if found.get("predictions") == "online":
         sentences.append("These scores are online. To score the finished model itself, give check_data.")
-    if found["verdict"] == "worse":
-        sentences.append("The adapted model is worse: the source model is the one to deploy.")
-    return found["verdict"], sentences
+    return sentences
 
 
 def cost_of_choosing(comparison: Record) -> str:

@@ -38,6 +38,7 @@ def test_a_sweep_on_two_hosts_survives_a_preemption_and_a_kill_and_equals_one_pr
         tiny | {"noise_seed": 0, "export_model": True, "data.rounds": 25, "learning_rate": 0.002},
         {"epsilon": "5,10,20"},
     )
+    fields["check_data"] = helpers.write_class_folders(tmp_path / "check", 10, seed=7)
     job = ["sweep", "--config=tent", *helpers.flags(fields), "--grid.epsilon=5,10,20", "--config.checkpoint_seconds=0"]
     workdir = tmp_path / "two"
 
@@ -56,7 +57,9 @@ def test_a_sweep_on_two_hosts_survives_a_preemption_and_a_kill_and_equals_one_pr
 
     for one in helpers.run_sweep(tmp_path / "one", fields, grid):
         helpers.assert_same_run(one, workdir / "trials" / one.name, 1e-4)
-        assert helpers.results(workdir / "trials" / one.name)["devices"]["hosts"] == 2
+        found = helpers.results(workdir / "trials" / one.name)
+        assert found["devices"]["hosts"] == 2 and found["comparison"]["images"] == 10
+        assert found["comparison"]["by_class"] == helpers.results(one)["comparison"]["by_class"]
 
 
 def test_rule_3_hosts_share_one_secret_key_in_steps_and_in_rounds(tmp_path, tiny):

@@ -104,6 +104,13 @@ def test_of_many_classes_those_that_are_labelled_are_shown_and_no_answer_is_wron
         compare(np.full(5, -1), broken, broken, names)
 
 
+@pytest.mark.parametrize(("predictions", "is_held_back"), [("final", False), ("online", True), (None, True)])
+def test_a_warning_from_health_has_the_last_word_unless_the_finished_model_is_better(predictions, is_held_back):
+    found = predictions and detector((30, 1, 12, 7), (30, 1, 12, 7)) | {"predictions": predictions}
+    last = verdict_lines({"comparison": found, "health": {"status": "warning"}})[-1]
+    assert last.endswith("keep the source model for now.") == is_held_back
+
+
 def test_the_report_keeps_a_users_text_as_text_and_fetches_nothing():
     odd = '"><script src=//x>{{7*7}}\x1b\udc80'
     results = {
