@@ -64,6 +64,7 @@ def stand_ins(tmp_path_factory):
     return {
         "/data/imagenet-c": root / "imagenet-c",
         "/data/labels.csv": root / "labels.csv",
+        "/data/labelled": helpers.write_class_folders(root / "labelled", 4, seed=2),
         "runs/tune/presets.csv": ROOT / "dptta_jax/config/demo_presets.csv",
         "examples/": f"{ROOT}/examples/",
     } | dict.fromkeys(("/data/scans", "/data/photos", "/data/train-sample"), photos)

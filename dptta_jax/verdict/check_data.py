@@ -96,6 +96,7 @@ def labels_in_play(stream: Stream, classes: tuple[int, ...] | None) -> np.ndarra
     return labels if classes is None else np.where(labels == NO_LABEL, NO_LABEL, np.searchsorted(classes, labels))
 
 
+@functools.lru_cache(maxsize=4)
 def groups_of(stream: Stream) -> np.ndarray:
     """For each slot in turn, a number that is equal for the images of one id, or else the versions of one photo."""
     numbers, ids = dict[str, int](), [visit.domain.ids or () for visit in stream.visits]
@@ -114,7 +115,7 @@ def _visits(config: Config, index: ClassIndex) -> tuple[list[Visit], list[str]]:
         visits = choose_visits(catalog, "all" if is_clean else data.corruptions, data.severity)
     except UserError as error:
         raise UserError(f"In check_data: {error}".replace("data.labels", "check_labels")) from None
-    notes = dict.fromkeys(note for owner in (catalog, *(visit.domain for visit in visits)) for note in owner.notes)
+    notes = dict.fromkeys([*catalog.notes, *(note for visit in visits for note in visit.domain.notes)])
     return visits, [note.replace("data.labels", "check_labels") for note in notes]
 
 
@@ -137,4 +138,5 @@ def _without(stream: Stream, slots: np.ndarray) -> Stream:
     """The others close up, so that a few labels in a large folder take few batches."""
     kept, size = ~slots & (stream.visit != PADDING), stream.visit.shape[1]
     visit, item = (np.append(one[kept], [PADDING] * (-kept.sum() % size)) for one in (stream.visit, stream.item))
-    return Stream(stream.visits, *(one.astype(np.int32).reshape(-1, size) for one in (visit, item.clip(0))), (0,))
+    visit, item = (one.astype(np.int32).reshape(-1, size) for one in (visit, item.clip(0)))
+    return Stream(stream.visits, visit, item, (0,))

@@ -49,7 +49,7 @@ def compare(
     if is_few:
         classes = np.arange(len(names)) if len(names) <= FEW_CLASSES else present
         by_class = {
-            "names": [names[one] for one in classes],
+            "names": [names[one] for one in classes.tolist()],
             "images": [int((labels == one).sum()) for one in classes],
             "source": class_scores(labels, source, classes, len(names) == 2),
             "adapted": class_scores(labels, adapted, classes, len(names) == 2),
