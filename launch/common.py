@@ -6,9 +6,10 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
-from typing import TextIO
+from typing import NoReturn, TextIO
 
 PREEMPTED = 143  # the exit code of a job that saved its state on SIGTERM
+BAD_INPUT = 2
 _LONGEST_SECONDS = 1800
 
 
@@ -19,6 +20,11 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def refuse(message: str) -> NoReturn:
+    say(f"Error: {message}", sys.stderr)
+    sys.exit(BAD_INPUT)
+
+
 def parse(parser: argparse.ArgumentParser, needs_job: bool = True) -> tuple[argparse.Namespace, list[str]]:
     """The launcher's own flags, and Python's arguments for the job that follows `--`."""
     words = sys.argv[1:]
@@ -27,9 +33,9 @@ def parse(parser: argparse.ArgumentParser, needs_job: bool = True) -> tuple[argp
     if not job and not needs_job:
         return flags, []
     if not job or job[0] not in ("main", "sweep"):
-        sys.exit("Error: end the command with the job, such as: -- sweep --config=sweeps/epsilon")
+        refuse("end the command with the job, such as: -- sweep --config=sweeps/epsilon")
     if any(word.startswith("--workdir") for word in job):
-        sys.exit("Error: give --workdir to the launcher, before the --.")
+        refuse("give --workdir to the launcher, before the --.")
     return flags, ["-m", f"dptta_jax.{job[0]}", *job[1:], f"--workdir={flags.workdir}"]
 
 
@@ -42,8 +48,12 @@ def run(command: Sequence[str], dry_run: bool, stdin: str | None = None, capture
     try:
         done = subprocess.run(command, input=stdin, text=True, stdout=subprocess.PIPE if capture else None, check=False)
     except FileNotFoundError:
-        sys.exit(f"Error: {command[0]} is not installed here. Install it, or use --dry_run to see the commands.")
+        not_installed(command)
     return done.returncode, (done.stdout or "").strip()
+
+
+def not_installed(command: Sequence[str]) -> NoReturn:
+    sys.exit(f"Error: {command[0]} is not installed here. Install it, or use --dry_run to see the commands.")
 
 
 def run_to_its_end(command: Sequence[str], dry_run: bool) -> tuple[int, str]:

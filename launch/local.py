@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 
-from common import parse, parser_for
+from common import BAD_INPUT, parse, parser_for, refuse
 
 _GRACE_SECONDS = 5
 
@@ -21,7 +21,7 @@ def processes(job: list[str], count: int, gpus: bool, port: int) -> list[tuple[d
     cores = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(max(1, (os.cpu_count() or 1) // count))}
     cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
     if gpus and len(cards) < count:
-        sys.exit(f"Error: CUDA_VISIBLE_DEVICES has fewer than {count} GPUs. Lower --processes.")
+        refuse(f"CUDA_VISIBLE_DEVICES has fewer than {count} GPUs. Lower --processes.")
     shared = [sys.executable, *job, f"--coordinator=127.0.0.1:{port}", f"--num_processes={count}"]
     return [
         ({"CUDA_VISIBLE_DEVICES": cards[n]} if gpus else cores, [*shared, f"--process_id={n}"]) for n in range(count)
@@ -65,14 +65,14 @@ def main() -> int:
     parser.add_argument("--restarts", type=int, default=0, help="how often to restart after a process is killed")
     flags, job = parse(parser)
     if flags.processes < 1 or flags.restarts < 0:
-        sys.exit("Error: --processes must be 1 or more, and --restarts 0 or more.")
+        refuse("--processes must be 1 or more, and --restarts 0 or more.")
     asked_to_stop: list[int] = []
     for _ in range(flags.restarts + 1):
         plan = processes(job, flags.processes, flags.gpus, free_port())
         for own, command in plan:
             print(shlex.join(["env", *(f"{name}={value}" for name, value in own.items()), *command]), flush=True)
         code = 0 if flags.dry_run else run_once(plan, asked_to_stop)
-        if code in (0, 2) or asked_to_stop:  # bad input would fail again
+        if code in (0, BAD_INPUT) or asked_to_stop:  # bad input would fail again
             break
     return code
 

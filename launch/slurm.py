@@ -6,7 +6,7 @@ python launch/slurm.py --nodes=2 --gpus_per_node=4 --workdir=/scratch/paper -- s
 import shlex
 import sys
 
-from common import PREEMPTED, parse, parser_for, run
+from common import PREEMPTED, parse, parser_for, refuse, run
 
 
 def batch_script(python: str, job: list[str]) -> str:
@@ -28,6 +28,8 @@ def main() -> int:
     parser.add_argument("--python", default=sys.executable, help="one with dptta_jax and its cuda extra")
     parser.add_argument("--sbatch", action="append", default=[], help="a further flag, as --sbatch=--partition=gpu")
     flags, job = parse(parser)
+    if min(flags.nodes, flags.gpus_per_node, flags.cpus_per_gpu) < 1:
+        refuse("--nodes, --gpus_per_node and --cpus_per_gpu must be 1 or more.")
     command = [
         "sbatch",
         "--job-name=dptta",

@@ -10,8 +10,9 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from common import parse, parser_for, run, say
+from common import BAD_INPUT, parse, parser_for, refuse, run, say
 from interruptions import Interruptions
+from tpu_job import run_detached
 from tpu_slice import Slice
 
 CHECKOUT = Path(__file__).resolve().parent.parent
@@ -32,16 +33,19 @@ def install(pod: Slice) -> None:
         with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
             for part in _SHIPPED:
                 tar.add(CHECKOUT / part, part, filter=lambda entry: None if "__pycache__" in entry.name else entry)
-        commands = [("ssh", name, f"--command={command}") for command in (_INSTALL, pod.flags.setup) if command]
-        for words in [("scp", str(archive), f"{name}:"), *commands]:
-            if not pod.on_all_workers(*words):
-                sys.exit(f"Error: gcloud's {words[0]} failed for {name}; its message is above.")
+        if not pod.on_all_workers("scp", str(archive), f"{name}:"):
+            sys.exit(f"Error: gcloud's scp failed for {name}; its message is above.")
+    for what, command in (("the install", _INSTALL), ("--setup", pod.flags.setup)):
+        if command and run_detached(pod, command):
+            sys.exit(f"Error: {what} failed on {name}; its output is above.")
 
 
 def run_job(pod: Slice, job: list[str]) -> None:
-    command = f"--command=cd dptta && {shlex.join(['.venv/bin/python', *job, '--detect_cluster'])}"
+    command = f"cd dptta && {shlex.join(['.venv/bin/python', *job, '--detect_cluster'])}"
     restarts = pod.flags.restarts if pod.flags.spot else 0
-    while not pod.on_all_workers("ssh", pod.flags.name, command):
+    while code := run_detached(pod, command):
+        if code == BAD_INPUT:
+            refuse("the job refused its input; its message is above.")
         if not (restarts and pod.was_preempted()):
             sys.exit(f"Error: the job failed; its output is above. The same command resumes {pod.flags.workdir}.")
         restarts -= 1
@@ -100,9 +104,11 @@ def main() -> None:
     parser.add_argument("--poll_seconds", type=float, default=30)
     flags, job = parse(parser, needs_job=False)
     if flags.action in ("all", "run") and not job:
-        sys.exit("Error: end the command with the job, such as: -- sweep --config=sweeps/epsilon")
+        refuse("end the command with the job, such as: -- sweep --config=sweeps/epsilon")
     if not flags.workdir.startswith("gs://"):
-        sys.exit("Error: --workdir must be a gs:// path, since a slice's own disks go when it does.")
+        refuse("--workdir must be a gs:// path, since a slice's own disks go when it does.")
+    if flags.restarts < 0 or not 0 <= flags.poll_seconds <= 3600:
+        refuse("--restarts must be 0 or more, and --poll_seconds from 0 to 3600.")
     interruptions = Interruptions()
     act(Slice(flags, interruptions), job, interruptions)
 

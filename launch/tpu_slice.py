@@ -2,15 +2,16 @@
 
 import argparse
 import shlex
+import subprocess
 import sys
 import time
 
-from common import run, run_to_its_end, say
+from common import not_installed, refuse, run, run_to_its_end, say
 from interruptions import Interruptions
 
 _GONE = ("FAILED", "SUSPENDING", "SUSPENDED", "DELETING")
 _CHANGING = ("CREATING", "PROVISIONING", "SUSPENDING", "DELETING")  # a delete may be refused until these have passed
-_MOST_FAILURES, _MOST_POLLS_WHILE_CHANGING = 5, 120
+_MOST_FAILURES, _MOST_POLLS_WHILE_CHANGING, _LONGEST_POLL_SECONDS = 5, 120, 600
 
 
 class Slice:
@@ -24,7 +25,7 @@ class Slice:
     def create(self) -> None:
         flags = self.flags
         if self._is_among(self._ask(self._list)):
-            sys.exit(f"Error: a slice {flags.name} exists already. Use `run` or `delete` on it, or another --name.")
+            refuse(f"a slice {flags.name} exists already. Use `run` or `delete` on it, or another --name.")
         shape = [f"--accelerator-type={flags.accelerator}", f"--runtime-version={flags.runtime}"]
         words = ["queued-resources", "create", flags.name, f"--node-id={flags.name}", *shape, *["--spot"] * flags.spot]
         self.was_requested = True  # even if gcloud fails: it may have lost only the answer
@@ -34,18 +35,30 @@ class Slice:
         while (state := self._state()) != "ACTIVE":
             if state in _GONE:
                 sys.exit(f"Error: the slice {flags.name} did not start ({state}). Check quota and zone.")
-            self._wait()
+            self.wait()
 
     def on_all_workers(self, *words: str) -> bool:
         """Whether this `scp` or `ssh` succeeded."""
         with self._interruptions.allowed():
             return not run(self._command("tpu-vm", *words, "--worker=all"), self.flags.dry_run)[0]
 
+    def poll(self, script: str) -> tuple[bool, str]:
+        """Whether every worker ran it, and what they printed."""
+        return self._quietly(self._command("tpu-vm", "ssh", self.flags.name, f"--command={script}", "--worker=all"))
+
+    def is_alive(self) -> bool | None:
+        """None while the cloud cannot be reached."""
+        answered, state = self._quietly(self._describe)
+        if answered:
+            return state.strip() not in _GONE
+        answered, names = self._quietly(self._list)
+        return self._is_among(names) if answered else None
+
     def was_preempted(self) -> bool:
         for _ in range(4):  # the job stops at the notice, a little before the slice does
             if self._state() in _GONE:
                 return True
-            self._wait()
+            self.wait()
         return False
 
     def delete(self) -> bool:
@@ -85,10 +98,25 @@ class Slice:
                 code, answer = run(command, self.flags.dry_run, capture=True)
             if code == 0:
                 return answer
-            self._wait()
+            self.wait()
         sys.exit(f"Error: gcloud failed {_MOST_FAILURES} times to tell of {self.flags.name}; its message is above.")
 
-    def _wait(self) -> None:
+    def _quietly(self, command: list[str]) -> tuple[bool, str]:
+        """gcloud's remarks on each connection are shown only if it fails."""
+        with self._interruptions.allowed():
+            try:
+                done = subprocess.run(
+                    command, input="", capture_output=True, errors="replace", timeout=_LONGEST_POLL_SECONDS
+                )
+            except subprocess.TimeoutExpired:
+                return False, ""
+            except FileNotFoundError:
+                not_installed(command)
+        if done.returncode:
+            say(done.stderr.rstrip(), sys.stderr)
+        return not done.returncode, done.stdout
+
+    def wait(self) -> None:
         with self._interruptions.allowed():
             time.sleep(self.flags.poll_seconds)
 
