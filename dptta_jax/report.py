@@ -10,7 +10,7 @@ from dptta_jax.reporting.page import write_report
 def main(words: list[str]) -> None:
     parser = flags.Parser("report", __doc__)
     parser.add_argument("workdirs", nargs="+", metavar="WORKDIR", help="of a run or a sweep; a folder or gs:// path")
-    parser.add_argument("--out", help="where to write (default: report/ in the first workdir, which is replaced)")
+    parser.add_argument("--out", help="the folder to write to (default: report/ in the first workdir)")
     given = parser.parse_args(words)
     print(write_report(given.workdirs, given.out))
 

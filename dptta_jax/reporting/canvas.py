@@ -19,6 +19,7 @@ _COLOURS = {
     "source": "#555555",
 }  # fmt: skip
 DASHES = {"source": ":", "plain": "-.", "batch_clip": (0, (6, 3)), "clip": "--"}
+MARKERS = "os^Dv<>"
 MOST_NAMES = 20  # that fit along an axis
 _LONGEST_NAME = 24
 

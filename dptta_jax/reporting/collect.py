@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dptta_jax.config.schema import LIMITS
 from dptta_jax.errors import UserError
-from dptta_jax.reporting.protocol import protocol_of, variant_of
+from dptta_jax.reporting.protocol import predictions_of, protocol_of, variant_of
 from dptta_jax.storage import manifest
 from dptta_jax.storage.results import Results, is_finished, read_results
 from dptta_jax.storage.workdir import Workdir
@@ -19,7 +19,7 @@ from dptta_jax.storage.workdir import Workdir
 class Arm(NamedTuple):
     """The runs of one arm differ only in their seeds."""
 
-    method: str  # empty for the source model
+    method: str  # empty for the source model. It says online or final where a comparison has both
     mode: str
     noise: str  # empty outside dp
     epsilon: float  # infinite without noise
@@ -62,6 +62,10 @@ class Comparison:
     def has_labels(self) -> bool:
         return self.sample["mean_top1"] is not None
 
+    @property
+    def predictions(self) -> list[str]:
+        return _kinds_of_predictions(self.runs)
+
     def by_rising_accuracy(self) -> list[tuple[Arm, list[Results]]]:
         return sorted(self.arms.items(), key=lambda item: statistics.mean(run["mean_top1"] or 0 for run in item[1]))
 
@@ -103,10 +107,11 @@ def comparisons(results: Sequence[Results]) -> list[Comparison]:
 
 
 def _arms(runs: Sequence[Results]) -> dict[Arm, list[Results]]:
-    cells = defaultdict(list)
+    cells, is_mixed = defaultdict(list), len(_kinds_of_predictions(runs)) > 1
     for run in runs:
         config = run["config"]
-        method = "" if config["mode"] == "source" else config["method"]["name"]
+        method = config["method"]["name"] + f" ({predictions_of(run)})" * is_mixed
+        method = "" if config["mode"] == "source" else method
         noise = config["noise"] if config["mode"] == "dp" else ""
         cells[Arm(method, config["mode"], noise, config["epsilon"] or float("inf"), "")].append(run)
     arms = defaultdict(list)
@@ -122,6 +127,11 @@ def _arms(runs: Sequence[Results]) -> dict[Arm, list[Results]]:
             shown = [name for name in names if (name in detail if name in LIMITS else name in differing)]
             arms[cell._replace(variant=", ".join(f"{name}={detail.get(name)}" for name in shown))].append(run)
     return dict(arms)
+
+
+def _kinds_of_predictions(runs: Sequence[Results]) -> list[str]:
+    """The source model's are of either kind."""
+    return sorted({predictions_of(run) for run in runs if run["config"]["mode"] != "source"})
 
 
 def _count_kinds(details: Sequence[dict[str, Any]], names: Sequence[str]) -> int:

@@ -66,6 +66,8 @@ def _one_line(text: str) -> str:
 def _cell(cell: Score | None, usual_runs: int, style: str) -> str:
     if cell is None:
         return ""
+    if cell.is_count:
+        cell, style = (cell, ",.1f") if cell.spread else (cell._replace(spread=None), ",.0f")
     spread = "" if cell.spread is None else f" ± {cell.spread:{style.lstrip('+')}}"
     fewer = f" (n = {cell.runs})" if cell.runs not in (None, usual_runs) else ""
     return f"{cell.mean:{style}}{spread}{fewer}" + (f" ({cell.diverged} diverged)" if cell.diverged else "")

@@ -3,15 +3,17 @@
 import base64
 import functools
 import html
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from dptta_jax.errors import printable
+from dptta_jax.errors import UserError, listed, printable
 from dptta_jax.reporting import formats, plots, remarks, responses, score_tables, stream_plot
 from dptta_jax.reporting.collect import Comparison, comparisons, read_workdirs
 from dptta_jax.storage.results import Results, composition
 from dptta_jax.storage.workdir import Workdir
 
+_INDEX, _TITLE = "index.html", "<title>Test-time adaptation report</title>"
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>Test-time adaptation report</title>
@@ -28,7 +30,7 @@ _RESPONSES = ("learning_rate", "clip_norm", "max_gradient_norm", "max_loss")
 Part = tuple[str, str, Callable[[Comparison], score_tables.Table | bytes | None]]
 _WITH_LABELS: list[Part] = [
     ("accuracy", "Accuracy", score_tables.accuracy_table),
-    ("gain", "Gain over the source model, paired by seed", score_tables.gain_table),
+    ("gain", "Gain over the source model, on the same images", score_tables.gain_table),
     ("epsilon", "Accuracy against ε", plots.epsilon_plot),
     ("gain", "Gain against ε", plots.gain_plot),
     *((name, f"Accuracy against {name}", functools.partial(responses.response_plot, name)) for name in _RESPONSES),
@@ -39,6 +41,8 @@ _WITH_LABELS: list[Part] = [
     ("gain_by_domain", "Gain by domain", score_tables.domain_gain_table),
 ]
 _ALWAYS: list[Part] = [
+    ("verdicts", "Runs that were better or worse than the source model", score_tables.verdict_table),
+    ("phases", "Times that a run kept each phase's result", score_tables.phase_table),
     ("health", "Health (needs no labels; not private)", score_tables.health_table),
     ("diagnostics", "Diagnostics (not private)", score_tables.diagnostics_table),
     ("gradients", "Gradient norm against loss (not private)", plots.gradients_plot),
@@ -51,13 +55,28 @@ _TOO_WIDE_TO_PRINT = ("corruptions", "gain_by_domain")
 def write_report(locations: Sequence[str], folder: str | None = None) -> str:
     """Returns what to print. The default folder is report/ in the first workdir."""
     files, text = report_files(*read_workdirs(locations))
-    if not folder:
-        Workdir(locations[0]).remove("report")  # an earlier report may have had other protocols
     out = Workdir(folder or f"{locations[0].rstrip('/')}/report")
+    ours = _earlier_files(out, files)
+    if foreign := [name for name in files if name not in ours and out.exists(name)]:
+        raise UserError(
+            f"{out.location} has files that no report wrote ({listed(foreign, 3)}). Move them, or give "
+            "python -m dptta_jax.report another folder with --out."
+        )
+    for name in ours - set(files):  # an earlier report may have had other protocols
+        out.remove(name)
     for name, content in files.items():
         with out.writing(name) as path:
             path.write_bytes(content)
-    return f"{text}\n\nThe page is {printable(out.location)}/index.html"
+    return f"{text}\n\nThe page is {printable(out.location)}/{_INDEX}"
+
+
+def _earlier_files(out: Workdir, files: Collection[str]) -> set[str]:
+    """Those that the page in `out` lists as its own. A page of ours with no list owns only what is written again."""
+    page = out.read_bytes(_INDEX).decode(errors="replace") if out.exists(_INDEX) else ""
+    if _TITLE not in page:
+        return set()
+    found = re.search(r'<meta name="files" content="((?:[\w-]+\.\w+ ?)*)">', page)
+    return {_INDEX, *(found[1].split() if found else files)}
 
 
 def report_files(results: Sequence[Results], unfinished: int) -> tuple[dict[str, bytes], str]:
@@ -65,7 +84,7 @@ def report_files(results: Sequence[Results], unfinished: int) -> tuple[dict[str,
     results = _legible(list(results))
     notes = [f"Finished runs: {len(results)}." + (f" Not finished: {unfinished}." if unfinished else "")]
     notes.append(composition(results))
-    page, text = [_HEAD, *map(_paragraph, notes)], list(notes)
+    page, text = list(map(_paragraph, notes)), list(notes)
     files, groups = {}, comparisons(results)
     for number, comparison in enumerate(groups, 1):
         suffix, title = f"-{number}" if len(groups) > 1 else "", remarks.title(comparison)
@@ -81,7 +100,9 @@ def report_files(results: Sequence[Results], unfinished: int) -> tuple[dict[str,
                 files |= {stem + kind: write(part).encode() for kind, write in _KINDS.items()}
                 page += [f"<h3>{heading}</h3>", formats.as_html(part)]
                 text += [f"### {heading}", formats.as_markdown(part).rstrip()] * (name not in _TOO_WIDE_TO_PRINT)
-    return files | {"index.html": "\n".join(page).encode()}, "\n\n".join(text)
+    page.insert(0, _HEAD.replace(_TITLE, f'{_TITLE}<meta name="files" content="{" ".join(files)}">'))
+    # The page is written first, so that a report that is cut short has listed its files.
+    return {_INDEX: "\n".join(page).encode()} | files, "\n\n".join(text)
 
 
 def _legible(value: Any) -> Any:

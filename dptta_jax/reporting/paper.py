@@ -16,7 +16,7 @@ FIGURES = {
     Arm("tent", "dp", "independent", 20.0, ""): 62.9,
     Arm("deyo_come", "clip", "", math.inf, ""): 67.5,
 }
-CAVEAT = "The rows marked (paper) are the published figures; that for ε = 1 is from a third party's summary."
+CAVEAT = "The rows marked (paper) are the published, online figures; that for ε = 1 is from a third party's summary."
 _PROTOCOL = {
     "model": PAPER_MODEL,
     **dict.fromkeys(("image_size", "input.mean", "input.std", "input.resize")),
@@ -34,6 +34,7 @@ def follows_the_paper(comparison: Comparison) -> bool:
     run = comparison.sample
     return (
         _PROTOCOL.items() <= fields_of(run).items()
+        and comparison.predictions != ["final"]
         and (run["data"]["kind"], run["num_classes"]) == ("imagenet_c", 1000)
         and [(domain["name"], domain["scored"]) for domain in run["domains"]] == [(c, 50_000) for c in CORRUPTIONS]
     )

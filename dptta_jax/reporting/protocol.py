@@ -18,10 +18,10 @@ _HASHED = (
     "model", "data.source", "data.corruptions", "data.domains", "data.labels", "data.file_column", "data.label_column",
     "data.class_names", "data.allow_absent", "data.clean", "data.tfds_dir", "data.limit", "data.rounds",
 )  # fmt: skip
-_NAME_THE_ARM = ("mode", "noise", "epsilon", "noise_multiplier")
+_NAME_THE_ARM = ("mode", "noise", "epsilon", "noise_multiplier", "predictions")
 _NO_VARIANT = (
     "seed", "noise_seed", "presets", "tuning_rates", "tuning_data", "diagnostics", "export_model", "microbatch",
-    "trials_per_wave", "checkpoint_seconds",
+    "trials_per_wave", "checkpoint_seconds", "check_data", "check_labels", "source_limit",
 )  # fmt: skip
 
 
@@ -52,7 +52,13 @@ def variant_of(run: Results) -> dict[str, Any]:
         for name, value in fields.items()
         if value is not None and not _is_protocol(name) and name not in (*_HASHED, *_NAME_THE_ARM, *_NO_VARIANT)
     }
-    return own | {"seeded_noise": fields["noise_seed"] is not None}
+    phases = {"phases": "+".join(phase["name"] for phase in run["phases"])} if run.get("phases") else {}
+    return own | phases | {"seeded_noise": fields["noise_seed"] is not None}
+
+
+def predictions_of(run: Results) -> str:
+    """`online` or `final`. The two measure different things."""
+    return fields_of(run)["predictions"] or "online"
 
 
 def has_severities(run: Results) -> bool:

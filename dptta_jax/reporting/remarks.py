@@ -1,7 +1,10 @@
 """What the report says in words of each comparison."""
 
+from dptta_jax.privacy.history import history_of
 from dptta_jax.reporting.collect import Comparison
 from dptta_jax.reporting.protocol import has_severities
+from dptta_jax.reporting.scores import gain
+from dptta_jax.verdict.text import TIMING
 
 _MOST_NOTES = 10
 
@@ -19,6 +22,7 @@ def remarks(comparison: Comparison) -> list[str]:
         said.append("These images have no labels, so there is no accuracy to show.")
     if any(run["config"]["noise_seed"] is not None for run in runs):
         said.append("Some runs have seeded noise: their ε is nominal, and they have no guarantee.")
+    said += _on_earlier_stages(comparison)
     notes = list(dict.fromkeys(f"Note: {note}" for run in runs for note in run.get("notes") or ()))
     more = [f"The runs' results.json have {len(notes) - _MOST_NOTES} more notes."] * (len(notes) > _MOST_NOTES)
     return [*said, *notes[:_MOST_NOTES], *more]
@@ -47,10 +51,22 @@ def _on_accuracy(comparison: Comparison) -> list[str]:
     said = [
         "Top-1 in percent" + (f": mean ± standard deviation over {most} runs." if most > 1 else ", from one run each.")
     ]
-    paired = {run["config"]["seed"] for run in comparison.source}
-    if unpaired := sum(run["config"]["seed"] not in paired for run in comparison.runs):
-        which = f"{unpaired} of these runs" if paired else "these runs"
+    said += [f"Predictions are {TIMING[kind]}." for kind in comparison.predictions]
+    source = comparison.source
+    if unpaired := sum(not gain([run], source) for run in comparison.runs):
+        which = f"{unpaired} of these runs" if unpaired < len(comparison.runs) else "these runs"
         said.append(f"To see the gain of {which} over the source model, add runs of mode=source with their seeds.")
     if any(arm.variant for arm in comparison.arms):
         said.append("Where settings differ within a cell, the tables show each and the plots the best.")
     return said
+
+
+def _on_earlier_stages(comparison: Comparison) -> list[str]:
+    """The tables name a run by its own ε, which is not the model's if the source had been adapted before."""
+    for run in comparison.runs:
+        stages = (run.get("history") or {}).get("stages", [])
+        if earlier := stages if run["config"]["mode"] == "source" else stages[:-1]:
+            epsilon = history_of(earlier)["epsilon_in_all_stages"]
+            how = "with no guarantee, so these models have none" if epsilon is None else f"at ε = {epsilon:.4g} in all"
+            return [f"The source model had been adapted before, {how}. The tables give the ε of this stage alone."]
+    return []

@@ -15,7 +15,6 @@ from dptta_jax.storage.results import Results
 
 Curves = dict[Arm, dict[float | None, list[Results]]]  # an arm's runs, by the setting's value
 _SHARES = {"clip_norm": "clipped"} | dict.fromkeys(LIMITS, "kept")
-_MARKERS = "os^Dv<>"
 
 
 def response_plot(field: str, comparison: Comparison) -> bytes | None:
@@ -29,7 +28,8 @@ def response_plot(field: str, comparison: Comparison) -> bytes | None:
             if level := found.pop(None, None):
                 canvas.draw_level(axes, arm, level.mean, arm.mode_name)
             if points := sorted((x, cell.mean, cell.spread or 0) for x, cell in found.items()):
-                marker, name = _MARKERS[budgets.index(arm.epsilon) % len(_MARKERS)], f"{arm.mode_name} with {field}"
+                marker = canvas.MARKERS[budgets.index(arm.epsilon) % len(canvas.MARKERS)]
+                name = f"{arm.mode_name} with {field}"
                 style = {"color": canvas.colour(arm), "marker": marker, "ms": 4, "capsize": 2}
                 axes.errorbar(*zip(*points, strict=True), label=name if field in LIMITS else arm.mode_name, **style)  # type: ignore[arg-type]
         values = {x for arm, curve in curves.items() for x in curve if arm.method == method and x is not None}

@@ -1,20 +1,22 @@
 """The report's tables, as cells that any format can write."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dptta_jax.reporting import paper
 from dptta_jax.reporting.collect import Arm, Comparison
-from dptta_jax.reporting.scores import Score, can_compare_times, gain, recorded, score, step_time
+from dptta_jax.reporting.scores import Score, can_compare_times, counted, gain, recorded, score, step_time
 from dptta_jax.storage.results import Results
 
 _MODES = ("source", "plain", "batch_clip", "clip", "dp")
+_VERDICTS = ("better", "unclear", "worse")
 
 
 class Table(NamedTuple):
     labels: list[str]  # the headers of the columns that name a row
     columns: list[str]
-    rows: list[tuple[list[str], list[Score | None]]]
+    rows: Sequence[tuple[list[str], Sequence[Score | None]]]
     quantity: str = "top1"
     style: str = ".1f"  # of the means
     notes: Sequence[str] = ()  # to read under it
@@ -45,6 +47,32 @@ def domain_gain_table(comparison: Comparison) -> Table | None:
     return table._replace(quantity="gain", style="+z.1f") if arms and len(comparison.sample["domains"]) > 1 else None
 
 
+def verdict_table(comparison: Comparison) -> Table | None:
+    """How many of an arm's runs were better than the source model, and how many worse, beyond chance."""
+    rows = []
+    for arm, runs in comparison.arms.items():
+        found = [run["comparison"] for run in runs if run.get("comparison") and arm.mode != "source"]
+        for images in sorted({one["scored_on"] for one in found}):
+            verdicts = [one["verdict"] for one in found if one["scored_on"] == images]
+            rows.append(([arm.name, images], [Score(verdicts.count(name), is_count=True) for name in _VERDICTS]))
+    return Table(["run", "scored on"], list(_VERDICTS), rows, "runs") if rows else None
+
+
+def phase_table(comparison: Comparison) -> Table | None:
+    """How often a run kept what each phase proposed."""
+    kept = {
+        arm: [(phase["name"], phase["times_kept"]) for run in runs for phase in run.get("phases") or ()]
+        for arm, runs in comparison.arms.items()
+    }
+    names = list(dict.fromkeys(name for pairs in kept.values() for name, _ in pairs))
+    rows = [
+        ([arm.name], [counted(times for own, times in pairs if own == name) for name in names])
+        for arm, pairs in kept.items()
+        if pairs
+    ]
+    return Table(["run"], names, rows, "times_kept") if rows else None
+
+
 def health_table(comparison: Comparison) -> Table | None:
     """Every figure that the runs' `health` has. Under it stand the reasons of each arm's first run with a warning."""
     arms = {arm: some for arm, runs in comparison.arms.items() if (some := [run for run in runs if run.get("health")])}
@@ -53,7 +81,8 @@ def health_table(comparison: Comparison) -> Table | None:
     rows, notes = [], []
     for arm, runs in arms.items():
         warned = [run for run in runs if run["health"]["status"] == "warning"]
-        status = f"warning in {len(warned)} of {len(runs)}" if warned else runs[0]["health"]["status"]
+        counts = Counter(run["health"]["status"] for run in runs if run["health"]["status"] != "ok")
+        status = ", ".join(f"{name} in {n} of {len(runs)}" for name, n in sorted(counts.items(), reverse=True)) or "ok"
         rows.append(([arm.name, status], [recorded(runs, "health", name) for name in names]))
         notes += [
             f"{arm.name}, seed {r['config']['seed']}: {why}" for r in warned[:1] for why in r["health"]["reasons"]

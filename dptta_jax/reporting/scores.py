@@ -17,6 +17,7 @@ class Score(NamedTuple):
     spread: float | None = None  # the standard deviation over runs
     runs: int | None = None
     diverged: int = 0
+    is_count: bool = False
 
 
 def averaged(values: Iterable[float | None], diverged: int = 0) -> Score | None:
@@ -33,21 +34,28 @@ def score(runs: Sequence[Results], domain: int | None = None) -> Score | None:
 
 
 def gain(runs: Sequence[Results], source: Sequence[Results], domain: int | None = None) -> Score | None:
-    """Each run's top-1 less the source model's at the same seed, which saw the same sample of images."""
+    """Each run's top-1 less the source model's on the same images: from a run at its seed, or as it recorded itself."""
     by_seed = defaultdict(list)
     for run in source:
         if (top1 := _top1(run, domain)) is not None:
             by_seed[run["config"]["seed"]].append(top1)
-    paired = [
-        (run, top1) for run in runs if run["config"]["seed"] in by_seed and (top1 := _top1(run, domain)) is not None
-    ]
-    gains = [top1 - statistics.mean(by_seed[run["config"]["seed"]]) for run, top1 in paired]
-    return averaged(gains, _count_diverged(run for run, _ in paired))
+
+    def of(run: Results) -> float | None:
+        if run["config"]["seed"] in by_seed and (top1 := _top1(run, domain)) is not None:
+            return top1 - statistics.mean(by_seed[run["config"]["seed"]])
+        return run.get("mean_gain") if domain is None else run["domains"][domain].get("gain")
+
+    return averaged(map(of, runs), _count_diverged(run for run in runs if of(run) is not None))
+
+
+def counted(values: Iterable[int]) -> Score | None:
+    return (found := averaged(values)) and found._replace(is_count=True)
 
 
 def recorded(runs: Sequence[Results], part: str, name: str) -> Score | None:
     """A figure of `diagnostics`, `health` or `timing`, over the runs that have it."""
-    return averaged((run.get(part) or {}).get(name) for run in runs)
+    values = [value for run in runs if (value := (run.get(part) or {}).get(name)) is not None]
+    return counted(values) if all(isinstance(value, int) for value in values) else averaged(values)
 
 
 def step_time(runs: Sequence[Results]) -> Score:

@@ -15,19 +15,22 @@ from dptta_jax.storage.results import Results
 
 
 def stream_plot(comparison: Comparison) -> bytes | None:
-    """Shows the baselines, and the smallest and largest ε."""
+    """Shows every arm. The smaller ε is, the paler its line."""
+    budgets = sorted({arm.epsilon for arm in comparison.arms if arm.mode == "dp"}, reverse=True)
 
     def draw(arms: Arms, axes: Axes) -> None:
-        budgets = [arm.epsilon for arm in arms if arm.mode == "dp"] or [math.inf]
         for arm, runs in arms.items():
-            if arm.mode != "dp" or arm.epsilon in (min(budgets), max(budgets)):
-                ends, top1 = mean_curve(runs)
-                middles = ends - np.diff([0, *ends]) / 2  # so that a window stands under its own domain
-                dashes = canvas.DASHES.get(arm.mode, "-" if arm.epsilon == min(budgets) else (0, (1, 1)))
-                marker = "o" * (len(top1) == 1)
-                axes.plot(
-                    middles, top1, color=canvas.colour(arm), ls=dashes, lw=1.2, marker=marker, label=arm.mode_name
-                )
+            ends, top1 = mean_curve(runs)
+            middles = ends - np.diff([0, *ends]) / 2  # so that a window stands under its own domain
+            rank = budgets.index(arm.epsilon) if arm.mode == "dp" else 0
+            style: dict[str, Any] = {"color": canvas.colour(arm), "alpha": 1 - 0.7 * rank / len(budgets or [0])}
+            if arm.mode == "dp" or len(top1) == 1:
+                style |= {
+                    "marker": canvas.MARKERS[rank % len(canvas.MARKERS)],
+                    "ms": 4,
+                    "markevery": len(top1) // 8 + 1,
+                }
+            axes.plot(middles, top1, ls=canvas.DASHES.get(arm.mode, "-"), lw=1.2, label=arm.mode_name, **style)
         _name_stretches(axes, stretches(comparison.sample))
         canvas.label_stream_axes(axes)
 

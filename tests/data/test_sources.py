@@ -59,13 +59,13 @@ def test_an_imagenet_r_folder_is_masked(tmp_path, tiny):
 
 
 @pytest.mark.parametrize("classes", [10, 100])
-def test_cifar_arrays(tmp_path, tiny, classes):
+def test_cifar_arrays(tmp_path, tmp_path_factory, tiny, classes):
     images, labels = helpers.random_images(30, size=32), np.tile([0, 1, 2, 3, 4, classes - 1], 5)
     np.save(tmp_path / "labels.npy", labels)
     for name in ("fog", "snow", "spatter"):
         np.save(tmp_path / f"{name}.npy", images)
     fields = tiny | {"data.source": tmp_path, "model": helpers.write_timm_model(tmp_path / "m", classes=classes)}
-    assert names(run(tmp_path / "run", fields | {"mode": "source"})) == ["snow", "fog"]
+    assert names(run(tmp_path_factory.mktemp("run"), fields | {"mode": "source"})) == ["snow", "fog"]
     np.testing.assert_array_equal(plan(fields).stream.visits[0].domain.open(1), images[7])
     with pytest.raises(UserError, match="CIFAR model"):
         plan(fields | {"model": tiny["model"]})
@@ -94,22 +94,23 @@ def test_generated_corruptions_are_the_librarys_on_any_thread_and_are_labelled(t
         np.testing.assert_array_equal(image, expected, name)
 
 
-def test_the_options_for_labels_and_pixels_reach_the_run_and_its_record(tmp_path, tiny, capsys):
+def test_the_options_for_labels_and_pixels_reach_the_run_and_its_record(tmp_path, tmp_path_factory, tiny, capsys):
+    workdir = tmp_path_factory.mktemp("run")
     grey = helpers.random_images(1)[0, ..., 0]
     for name, pixels in (("a.png", grey), ("b.png", grey * np.uint16(16)), ("copy.png", grey)):
         Image.fromarray(pixels).save(tmp_path / name)
     (tmp_path / "l.csv").write_text("first,second,scan\nw,x,a\nw,z,b\nw,z,absent\n")
     options = {"labels": tmp_path / "l.csv", "file_column": 3, "label_column": "second", "allow_absent": True}
     options |= {"source": tmp_path, "class_names": "w,x,y,z", "white_level": 255 * 16, "shuffle": False}
-    results = run(tmp_path / "run", tiny | {f"data.{name}": value for name, value in options.items()})
-    a, b, _ = rows(tmp_path / "run")
+    results = run(workdir, tiny | {f"data.{name}": value for name, value in options.items()})
+    a, b, _ = rows(workdir)
     assert (a["label"], b["label"]) == ("1", "3") and a["confidence"] == b["confidence"]
     assert a["prediction_name"] == "wxyz"[int(a["prediction"])]
     assert results["labels"] == "l.csv: files in column 'scan', labels in column 'second', as class names"
     assert results["labels"] in capsys.readouterr().out
     assert all(words in " ".join(results["notes"]) for words in ("absent files, 1 in all", "copy.png of a.png"))
     assert results["privacy"]["noise_multiplier"] == pytest.approx(SIGMA, rel=1e-5)
-    assert "copy.png" not in (tmp_path / "run/model/privacy.json").read_text()
+    assert "copy.png" not in (workdir / "model/privacy.json").read_text()
 
     adapter = Adapter(tiny["model"], mode="source", white_level=255 * 16, class_names=list("wxyz"), classes="x,z")
     np.testing.assert_array_equal(adapter.predict([grey * np.uint16(16)]), adapter.predict([grey]))
@@ -189,7 +190,7 @@ def test_rule_7_repeats_cost_more_under_correlated_noise(tiny):
 
 def test_rule_7_fisher_data_must_be_public(tmp_path, tiny, tree):
     eata = tiny | {"method.name": "eata"}
-    with pytest.raises(UserError, match="method.fisher_data"):
+    with pytest.raises(UserError, match="public_data"):
         plan(eata)
     for own in (tree / "fog/2", shutil.copytree(tree / "fog/2", tmp_path / "copy"), tree / "fog/2/cat"):
         with pytest.raises(UserError, match="stream's own photos"):

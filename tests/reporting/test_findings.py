@@ -1,24 +1,29 @@
-"""The configs of the paper's findings are those that their tables were recorded with."""
+"""Each finding's grid is one from which the report draws the figures that the manual promises for it."""
 
-import runpy
+import fnmatch
+import re
 
 import pytest
 
+from dptta_jax.config.files import read_config
+from dptta_jax.config.grid import expand
+from dptta_jax.reporting import canvas
+from dptta_jax.reporting.page import report_files
 from tests.helpers import ROOT
+from tests.reporting.runs import DIAGNOSTICS, result
 
 
-def config_of(name):
-    return runpy.run_path(ROOT / f"configs/findings/{name}.py")["get_config"]().to_dict()
+def as_if_run(config):
+    run = result(mode=config.mode)
+    run["config"] = config.model_dump() | {"epsilon": config.epsilon if config.mode == "dp" else None}
+    timing = {"trials_in_wave": config.trials_per_wave or 2, "ms_per_step": 1.0}
+    return run | {"timing": timing, "diagnostics": DIAGNOSTICS if config.diagnostics else None}
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "configs/findings").glob("*.py")))
-def test_a_findings_command_needs_no_further_flags(name):
-    assert f"--config=findings/{name} --report\n" in (ROOT / "BENCHMARKS.md").read_text()
-    assert config_of(name)["data"]["limit"] == {"time": 1280, "stability": None}.get(name, 1024)
-
-
-def test_clipping_repeats_arms_of_the_trade_off():
-    clipping, trade_off = config_of("clipping"), config_of("trade_off")
-    assert clipping.pop("sweep") | {"mode": ["source", "plain", "clip"]} == trade_off.pop("sweep")[0]
-    assert clipping == trade_off and clipping["tuning_rates"] == "0.008,0.03,0.12,0.5,2"
-    assert (clipping["clip_norm"], clipping["method"]["fisher_alpha"]) == (0.1, 10)
+def test_a_finding_gives_its_figures(name, monkeypatch):
+    monkeypatch.setattr(canvas, "render", lambda *_, **__: b"")
+    [row] = re.findall(rf"^\| `{name}\.py` \|.*", (ROOT / "docs/sweeps.md").read_text(), re.MULTILINE)
+    runs = list(map(as_if_run, expand(*read_config(f"findings/{name}"), {"seed": [0]})))
+    files, promised = report_files(runs, 0)[0], re.findall(r"`(\S+\.png)`", row)
+    assert promised and all(fnmatch.filter(files, pattern) for pattern in promised), list(files)

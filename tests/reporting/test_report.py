@@ -10,19 +10,12 @@ from dptta_jax import UserError, report
 from dptta_jax.data.catalog import CORRUPTIONS
 from dptta_jax.models.hub import PAPER_MODEL
 from dptta_jax.privacy.accounting import composed_epsilon
+from dptta_jax.privacy.history import history_of, whole_statement
 from dptta_jax.reporting import canvas
 from dptta_jax.reporting.page import report_files
 from dptta_jax.reporting.stream_plot import stretches
 from tests import helpers
 from tests.reporting.runs import DIAGNOSTICS, SIGMAS, epsilon_sweep, health, result, write_workdir
-
-
-@pytest.fixture
-def figures(monkeypatch):
-    """Keeps the plots as they are made, and saves the time that painting them would take."""
-    made = []
-    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: made.append(figure))
-    return made
 
 
 def cells(content):
@@ -60,6 +53,81 @@ def test_gains_are_paired_by_seed(figures):
     assert b'"sar, \xce\xb5 = 10, correlated",snow,2.5,' in files["gain_by_domain.csv"]
 
 
+def test_a_run_with_no_source_run_at_its_seed_has_its_own_gain_and_verdict(figures):
+    runs = [
+        result(seed=seed) | {"mean_gain": gain, "comparison": {"verdict": verdict, "scored_on": "stream"}}
+        for seed, (gain, verdict) in enumerate([(4.0, "better"), (5.0, "better"), (-3.0, "worse")])
+    ]
+    files, text = report_files(runs, 0)
+    assert cells(files["gain.csv"])["ε = 10"]["mean_gain"] == "2.0" and "add runs of mode=source" not in text
+    assert re.search(r"\| stream +\| +2 \| +0 \| +1 \|", text)
+
+
+def test_online_and_final_predictions_are_never_averaged_nor_the_better_one_plotted(figures):
+    runs = [result(40.0), result(60.0, predictions="final"), result(30.0, mode="source", predictions="online")]
+    _, text = report_files(runs, 0)
+    assert all(
+        re.search(rf"\| sar \({kind}\) .* {top1} \|", text) for kind, top1 in (("online", 40.0), ("final", 60.0))
+    )
+    assert [axes.get_title() for axes in figures[0].axes] == ["sar (final)", "sar (online)"]
+    text = report_files(runs[1:], 0)[1]
+    assert "Predictions are final" in text and "online" not in text
+
+
+def test_phases_are_shown_and_set_recipes_apart():
+    def run(seed, **kept):
+        return result(None, seed=seed) | {"phases": [{"name": name, "times_kept": n} for name, n in kept.items()]}
+
+    text = report_files([run(0, mix=1, means=0), run(1, mix=1, means=1), run(2, mix=0)], 0)[1]
+    assert re.search(r"phases=mix\+means +\| +1 \| +0.5 ± 0.7 \|", text) and re.search(r"phases=mix +\| +0 \(n", text)
+
+
+@pytest.mark.parametrize("is_private", [True, False])
+def test_a_source_that_was_adapted_before_counts_once_in_the_total(is_private):
+    first = {"privacy": result(epsilon=1)["privacy"] if is_private else None, "weights_sha256": "first"}
+    history = history_of([first, {"privacy": result()["privacy"]}])
+    runs = [result(None, seed=seed) | {"history": history, "privacy": whole_statement(history)} for seed in (0, 1)]
+    text = report_files(runs, 0)[1]
+    total = composed_epsilon([SIGMAS[1], SIGMAS[10], SIGMAS[10]], 1e-6)
+    assert (f"ε = {total:.4g}" if is_private else "No run here has a privacy guarantee") in text
+    assert "this stage alone" in text and ("these models have none" in text) != is_private
+
+
+def test_only_an_earlier_reports_files_are_replaced(tmp_path, figures):
+    workdir, out = write_workdir(tmp_path, [result(), result(batch_size=1)]), tmp_path / "report"
+    out.mkdir()
+    for name in ("thesis.tex", "gain.png", "accuracy.md"):
+        (out / name).write_text("mine")
+    report.main([workdir])
+    assert (out / "accuracy-2.md").exists()
+    single = [write_workdir(tmp_path / "other", [result()]), f"--out={out}"]
+    with pytest.raises(UserError, match="accuracy.md.*--out"):
+        report.main(single)
+    (out / "accuracy.md").rename(out / "notes.md")
+    report.main(single)
+    assert {(out / name).read_text() for name in ("thesis.tex", "gain.png", "notes.md")} == {"mine"}
+    assert not list(out.glob("*-[12].*"))
+    (out / "index.html").write_text("mine")
+    with pytest.raises(UserError, match="index.html"):
+        report.main(single)
+
+
+def test_health_shows_counts_as_whole_numbers_and_unknown_as_no_pass():
+    runs = [result(None, seed=seed) | health(images=64, rollbacks=seed) for seed in (0, 1)]
+    runs[1]["health"]["status"] = "unknown"
+    assert re.search(r"\| unknown in 1 of 2 \| +64 \| +0.5 ± 0.7 \|", report_files(runs, 0)[1])
+
+
+def test_the_stream_plot_has_a_line_of_its_own_for_every_epsilon(figures):
+    runs = [result() for _ in range(3)]
+    for run, epsilon in zip(runs, (1, 5, 10), strict=True):
+        run["config"]["epsilon"] = epsilon
+    report_files(runs, 0)
+    lines = figures[-1].axes[0].get_legend_handles_labels()[0]
+    assert [line.get_label() for line in lines] == [f"ε = {n}, correlated" for n in (1, 5, 10)]
+    assert len({(line.get_alpha(), line.get_marker()) for line in lines}) == 3
+
+
 def test_reads_a_partial_sweep(tmp_path, capsys, figures):
     report.main([write_workdir(tmp_path, epsilon_sweep()[:-1], unfinished=1)])
     printed = capsys.readouterr().out
@@ -76,7 +144,7 @@ def test_runs_without_labels_show_their_health():
     ]
     files, text = report_files(runs, 0)
     assert set(files) == {"health.md", "health.csv", "health.tex", "index.html"}
-    assert re.search(r"\| auto, ε = 10, correlated +\| warning in 1 of 2 \| +0.500 ± 0.424 \| +3.000 \(n = 1\)", text)
+    assert re.search(r"\| auto, ε = 10, correlated +\| warning in 1 of 2 \| +0.500 ± 0.424 \| +3 \(n = 1\)", text)
     assert re.search(r"\| neo, ε = 10, correlated +\| ok ", text) and "sar" not in text
     assert all("seed 1: One class has 80 %." in output for output in (text, files["index.html"].decode()))
 
