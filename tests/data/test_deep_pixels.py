@@ -130,6 +130,9 @@ DECLARED = {
     "DICOM, inverse": dicom(4095 - TWELVE, PresentationLUTShape="INVERSE"),
     "DICOM, inverse said twice": dicom(4095 - TWELVE, photometric="MONOCHROME1", PresentationLUTShape="INVERSE"),
     "DICOM, empty tags": dicom(TWELVE, RescaleSlope=None, RescaleIntercept=None, WindowCenter=2048, WindowWidth=4096),
+    "DICOM, second window": dicom(TWELVE, 16, WindowCenter=[0, 2048], WindowWidth=[0, 4096]),
+    "DICOM, decimal comma": dicom(TWELVE, 16, WindowCenter=2048, WindowWidth="4096.0").replace(b"4096.0", b"4096,0"),
+    "DICOM, window of NaN": dicom(TWELVE, WindowCenter=9, WindowWidth="1.5e3").replace(b"1.5e3", b"NaN  "),
     "DICOM, floats": float_dicom(GREY / 255),
     "DICOM, floats in a window": float_dicom(GREY / 255 - 3, WindowCenter=-2.5, WindowWidth=1),
     "TIFF, doubles": tiff(GREY / 255),
@@ -207,6 +210,11 @@ def test_a_long_dicom_file_is_read_only_as_far_as_its_first_frame(tmp_path, monk
     monkeypatch.setattr("dptta_jax.data.images.dicom._READ_WHOLE", 0)
     monkeypatch.setattr("dptta_jax.data.images.decode._READ_WHOLE", 0)
     assert_shows(read(tmp_path, DECLARED["DICOM, frames"][:-100], "a.dcm")[0])
+
+
+def test_deep_planes_of_ink_are_refused_and_not_garbled(tmp_path):
+    data = tiff(np.stack([SIXTEEN] * 4), photometric="separated", planarconfig="separate")
+    assert "save it as RGB" in read(tmp_path, data)[0]
 
 
 def test_values_with_no_scale_name_the_setting(tmp_path):

@@ -32,6 +32,7 @@ def stream(tmp_path):
         ("a jet\nb jet fighter\nc glider\n", [0, 1, 2]),
         ("file label\nb.png Jet  Fighter\na.png jet\nc.png glider\n", [0, 1, 2]),
         ("a.png jet fighter\nb.png jet fighter\nc.png jet fighter\n", [1, 1, 1]),
+        ("image name class\na.png jet\nb.png jet fighter\nc.png glider\n", [0, 1, 2]),
         ("jet a.png\njet fighter b.png\nglider c.png\n", [0, 1, 2]),
         ("p1 a.png jet north\np2 b.png glider north\nSITE 3 c.png glider south\n", [0, 2, 2]),
         ("a.png jet north\nb.png jet fighter north east\nc.png glider south\n", [0, 1, 2]),
@@ -66,6 +67,18 @@ def test_spaces_within_a_file_name_or_a_sorted_name(stream):
         ),
         ("1.png 2.png", "1,http://host/x2.jpg?s=1,cat\n2,http://host/x1.jpg?s=1,dog\n", "data.file_column"),
         ("1.png 2.png", "id,image,label\n1,scan_2,cat\n2,scan_1,dog\n", "data.file_column"),
+        ("1.png 2.png", "id,photo,label\n1,2,cat\n2,1,dog\n", "column 'id' or column 'photo'"),
+        ("1.png 2.png", "id,url,choice\n1,http://host/2,cat\n2,http://host/1,dog\n", "data.file_column"),
+        (
+            "1.png 2.png",
+            "".join(f'{{"id": {n}, "data": {{"image": "x-{3 - n}.png"}}, "label": 0}}\n' for n in (1, 2)),
+            "'data'",
+        ),
+        (ABC, "file,label\na.jpg,cat\n", "has 'a.jpg' where the folder has 'a.png'"),
+        (ABC, "file,label,class\na,cat,cat\nb,dog,hen\n", "'label' or column 'class', which disagree"),
+        (ABC, "file,label,target\na,0,1\nb,1,2\n", "data.label_column"),
+        (IN_FOLDERS, "file,0,1,2\nc,1,0,0\na,0,1,0\nb,0,0,1\n", "disagree with the folders"),
+        ("0/a.png 1/b.png 2/c.png", "a 1\nb 2\nc 0\n", "folder 2 the number 0.*data.label_column=2"),
         (IN_FOLDERS, "hen/c.png 0\ncat/a.png 1\ndog/b.png 2\n", "disagree with the folders.*data.label_column=2"),
         (IN_FOLDERS, "file,label\na,1\nb,2\n", "disagree with the folders.*data.labels=folders"),
         (ABC, "file,label,name\na,1,cat\nb,2,dog\nc,0,hen\n", "disagree with column 'name'.*data.label_column"),
@@ -77,6 +90,37 @@ def test_two_readings_stop_the_run(stream, files, text, message):
         stream(files, text)
 
 
+def test_numbers_may_not_contradict_class_folders_that_are_domains(stream):
+    with pytest.raises(UserError, match="disagree with the folders"):
+        stream(IN_FOLDERS, "a 1\nb 2\nc 0\n", domains="all")
+
+
+def test_other_columns_and_numbered_folders_that_contradict_nothing(stream):
+    assert labels_of(stream("0.png 1.png 2.png", "id,grade\n0,1\n1,2\n2,0\n")) == [1, 2, 0]
+    assert labels_of(stream("0.png 1.png 2.png", "id,fold,label,class_id\n0,1,dog,7\n1,1,hen,8\n2,0,cat,9\n")) == [
+        1,
+        2,
+        0,
+    ]
+
+
+def test_numbered_folders_with_mixed_labels_are_no_classes(stream):
+    assert labels_of(stream("0/a.png 0/b.png 1/c.png 2/d.png", "a 1\nb 2\nc 0\nd 0\n")) == [1, 2, 0, 0]
+
+
+def test_one_json_object_from_files_to_labels(stream):
+    assert labels_of(stream(ABC, json.dumps({"c.png": "hen", "a.png": "cat", "b.png": "dog"}))) == [0, 1, 2]
+
+
+def test_class_names_that_are_numbered_from_1(stream):
+    options = {"classes": 3, "class_names": "1:cat,2:dog,3:hen"}
+    assert (
+        labels_of(stream(ABC, "a,1\nb,3\n", **options)) == labels_of(stream(ABC, "a,0\nb,2\n", **options)) == [0, 2, -1]
+    )
+    with pytest.raises(UserError, match="from 1, and the model from 0"):
+        stream(ABC, "a,1\nb,2\n", **options)
+
+
 def test_readings_that_agree_or_that_an_option_settles(stream):
     assert labels_of(stream(IN_FOLDERS, "a 1\nb 2\nc 0\n", label_column="2")) == [1, 2, 0]
     assert labels_of(stream(IN_FOLDERS, "a dog\nb dog\nc hen\n")) == [1, 1, 2]
@@ -84,7 +128,7 @@ def test_readings_that_agree_or_that_an_option_settles(stream):
     assert labels_of(stream("7.png", "id,image,label\n7,/upload/5f0c-7.png,hen\n"))[0] == 2
 
 
-@pytest.mark.parametrize("name", ["no_label", "unlabeled", "Unlabelled", "_unlabeled", "unknown"])
+@pytest.mark.parametrize("name", ["no_label", "unlabeled", "Unlabelled", "_unlabeled", "unlabeled_images", "unknown"])
 def test_a_folder_of_unlabelled_images(stream, name):
     for classes, names in ((PETS, None), (2, "sorted")):
         found = stream(f"cat/a.png dog/b.png {name}/c.png", None, classes, class_names=names)
@@ -107,8 +151,13 @@ def test_sorted_names_where_timm_and_torchvision_differ(stream, names, timm):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        *[("names.txt", f"0{gap}cat\n1{gap}dog\n2{gap}hen\n") for gap in (":", ": ", " ", ",", "\t", " - ")],
+        *[("names.txt", f"0{gap}cat\n1{gap}dog\n2{gap}hen\n") for gap in (":", ": ", " ", ",", "\t", " - ", "_", ".")],
         ("names.txt", "1. cat\n2. dog\n3. hen\n"),
+        ("names.txt", "{0: 'cat, tabby',\n 1: 'dog',\n 2: 'hen'}\n"),
+        ("names.txt", str(PETS)),
+        ("names.txt", "[0] cat\n[1] dog\n[2] hen\n"),
+        ("names.csv", "id;name\n1;cat\n2;dog\n3;hen\n;\n"),
+        ("config.json", json.dumps({"model_type": "vit", "id2label": dict(enumerate(PETS))})),
         ("names.txt", "cat 0\ndog 1\nhen 2\n"),
         ("names.txt", "cat,dog,hen\n"),
         ("names.txt", "n00000001 cat, tabby\nn00000002 dog\nn00000003 hen\n"),

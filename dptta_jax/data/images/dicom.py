@@ -74,13 +74,20 @@ def _first(value: Any, default: Any = None) -> Any:
     return value if isinstance(value, int | float) else value[0] if value else default
 
 
+def _numbers(value: Any) -> list[float]:
+    """Some scanners write a decimal comma, which pydicom leaves as text."""
+    values = [value] if isinstance(value, str | int | float | None) else value
+    return [float("nan" if one in (None, "") else str(one).replace(",", ".")) for one in values]
+
+
 def _window(header: Any) -> Any:
-    """The first window, as a data set under which pydicom gives values from 0 to 255; None if there is none."""
+    """The first usable window, as a data set under which pydicom gives values from 0 to 255; None if there is none."""
     import pydicom
 
-    centre, width = _first(header.get("WindowCenter")), _first(header.get("WindowWidth"))
-    if centre is None or width is None or width <= 0:
+    pairs = zip(_numbers(header.get("WindowCenter")), _numbers(header.get("WindowWidth")), strict=False)
+    if not (usable := [pair for pair in pairs if np.isfinite(pair).all() and pair[1] > 0]):
         return None
+    centre, width = usable[0]
     function = str(header.get("VOILUTFunction")).upper()
     window: Any = pydicom.Dataset()
     if function not in ("SIGMOID", "LINEAR_EXACT"):  # the usual function is for whole numbers

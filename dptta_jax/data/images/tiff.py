@@ -7,7 +7,7 @@ import numpy as np
 from dptta_jax.data.images.depth import DeepImage, tiff_depth
 from dptta_jax.errors import BadImage
 
-_RGB, _PREMULTIPLIED, _ALPHA, _ORIENTATION = 2, 1, 2, 274
+_RGB, _CMYK, _PREMULTIPLIED, _ALPHA, _ORIENTATION = 2, 5, 1, 2, 274
 
 
 def is_tiff(head: bytes) -> bool:
@@ -22,7 +22,10 @@ def open_tiff(file: Any, number: int = 0) -> DeepImage | None:
     page: Any = tifffile.TiffFile(file).pages[number]
     bands, extra = page.samplesperpixel, page.extrasamples[:1]
     is_plain = bands == 1 or (page.photometric == _RGB and page.planarconfig == 1 and bands <= 4)
-    if page.photometric > _RGB or (is_plain and np.max(page.bitspersample) <= 8):
+    is_deep = np.max(page.bitspersample) > 8
+    if page.photometric > _RGB and is_deep and (page.photometric, page.planarconfig) != (_CMYK, 1):  # Pillow garbles it
+        raise BadImage(f"its colours are {tifffile.PHOTOMETRIC(page.photometric).name} of over 8 bits; save it as RGB")
+    if page.photometric > _RGB or (is_plain and not is_deep):
         return None
     colours = 3 if page.photometric == _RGB or (bands == 3 and extra != (_ALPHA,)) else 1
     has_alpha = bands == colours + 1 and extra != (0,)

@@ -1,20 +1,23 @@
 """The names that `data.class_names` gives the model's classes: from a list, from a file, or by sorting."""
 
+import ast
+import contextlib
 import json
 import os
 import re
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from dptta_jax.errors import UserError, first_line, listed
 from dptta_jax.tables import read_text, split_lines
 
 SORTINGS = {"sorted": None, "sorted:torchvision": "torchvision", "sorted:timm": "timm"}
 _NUMBERED = (
-    re.compile(r"[\"']?(?P<number>\d{1,9})[\"']?(?P<gap> *[:,;=|\t)]\s*|\. +| +(?:- +)?)(?P<name>.+)"),
+    re.compile(r"[\"'(\[]?(?P<number>\d{1,9})[\"']?(?P<gap> *[:,;=|\t)\]]\s*|\. +| +(?:- +)?|[._-](?=\D))(?P<name>.+)"),
     re.compile(r"(?P<name>.*[^\s:,;=|]) *(?P<gap>[:,;=|\t ])\s*(?P<number>\d{1,9}),?"),
 )
-_LONGEST_LINE = 1000
+_LONGEST_LINE, _LONGEST_LITERAL = 1000, 4_000_000
 
 
 def read_names(given: str, count: int) -> tuple[list[str], list[tuple[int, str]]]:
@@ -48,19 +51,28 @@ def in_sorted_order(names: Collection[str], library: str | None) -> list[str]:
 
 
 def _lines(path: Path) -> list[str]:
-    """A JSON list or object, such as an id2label or a class_to_idx, gives a line for each entry."""
+    """A list or dict, in JSON or as Python prints it, gives a line for each entry."""
     text = read_text(path)
-    if path.suffix.lower() != ".json":
-        lines = [line for line in split_lines(text) if line.strip() and not line.startswith("# ")]
+    if (found := _literal(path, text)) is None:
+        lines = [line for line in split_lines(text) if line.strip(",;\t\n ") and not line.startswith("# ")]
         return re.split("[,;\t]", lines[0]) if len(lines) == 1 else lines
-    try:
-        found = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {first_line(error)}. Mend it there.") from error
+    found = found.get("id2label", found) if isinstance(found, dict) else found
     if isinstance(found, dict):
         joined = {key: ", ".join(map(str, value)) if isinstance(value, list) else value for key, value in found.items()}
         return [f"{value}: {key}" if isinstance(value, int) else f"{key}: {value}" for key, value in joined.items()]
     return list(map(str, found)) if isinstance(found, list) else []
+
+
+def _literal(path: Path, text: str) -> Any:
+    if path.suffix.lower() == ".json":
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path} is not valid JSON: {first_line(error)}. Mend it there.") from error
+    if len(text) <= _LONGEST_LITERAL and text.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return ast.literal_eval(text.strip())
+    return None
 
 
 def _numbered(lines: list[str]) -> tuple[list[str], list[tuple[int, str]]] | None:
@@ -72,10 +84,11 @@ def _numbered(lines: list[str]) -> tuple[list[str], list[tuple[int, str]]] | Non
             continue
         found.sort(key=lambda match: int(match["number"]))
         names = [_unquoted(match["name"].rstrip(",;")) for match in found]
-        if any(match["gap"].strip(" -") for match in found):
-            return names, [(index, match.string) for index, match in enumerate(found)]
+        from_one = [(index, str(index + 1)) for index in range(len(found))] * min(numbers)
+        if not all(re.fullmatch(r"[ _-]+|\.", match["gap"]) for match in found):
+            return names, [(index, match.string) for index, match in enumerate(found)] + from_one
         if numbers == sorted(numbers):  # after a mere space it may be part of the name, as in "2 stars"
-            return lines, list(enumerate(names))
+            return lines, [*enumerate(names), *from_one]
     return None
 
 

@@ -13,9 +13,11 @@ from dptta_jax.errors import UserError, listed
 
 NO_LABEL = -1
 SORTED = "sorted"
-_MAY_BE_CLASSES = ("none", "unknown", "unclassified")
+_MAY_BE_CLASSES = ("none", "unknown", "unclassified", "unassigned", "uncategorized", "uncategorised")
 _NO_LABEL = re.compile(
-    r"[-?–—]?|nan?|#?n/a|<na>|null|\\n|_*((no|not|un)[ _-]?label(s|l?ed)?|unsorted)_*", re.IGNORECASE
+    r"[-?–—]?|nan?|#?n/a|<na>|null|\\n|"
+    r"_*((no|not|un|without)[ _-]?(label(s|l?ed)?|annotated)|unsorted)([ _-](images|data))?_*",
+    re.IGNORECASE,
 )
 
 
@@ -70,6 +72,7 @@ class ClassIndex:
         only_numbers = all(name == str(index) for index, name in enumerate(self.names))
         named = [] if only_numbers else list(enumerate(self.names))
         self.has_names = any(name != f"LABEL_{index}" for index, name in named)
+        self._counts_from_one = (0, "1") in (aliases or ())
         synonyms = [(index, part.strip()) for index, name in named if "," in name for part in name.split(",")]
         self._exact = [_grouped(named), _grouped([*synonyms, *(aliases or ()), *enumerate(imagenet)])]
         self._loose = [
@@ -137,6 +140,11 @@ class ClassIndex:
         if named and not all(named.values()) and all(self.numbered(value) is not None for value in named):
             numbers = {value: number for value in named if (number := self.numbered(value)) is not None}
             return Reading(classes | numbers, f"as class numbers from 0{blanks}")
+        if self._counts_from_one and named and all(self.numbered(value) is not None for value in named):
+            raise UserError(
+                f"data.class_names numbers the classes from 1, and the model from 0, so {min(named)!r} "
+                f"({places[min(named)]}) could be either. Use class names, or give the names without their numbers."
+            )
         if unknown := [value for value in named if not self.knows(value)]:
             raise UserError(self._unknown(unknown, places[unknown[0]], mend))
         if numbers_only := [value for value, found in named.items() if not found]:

@@ -80,7 +80,8 @@ class FileFinder:
 
     def example(self, name: str) -> str:
         """The path of an image, to show beside a name that finds none: the one whose ending is most like it."""
-        return self.paths[self._endings.nearest(name)]
+        by_stem = self._endings.find(posixpath.splitext(name)[0])
+        return self.paths[by_stem[0] if by_stem else self._endings.nearest(name)]
 
     def is_one_photo(self, found: Sequence[int]) -> bool:
         """These have one path within their domains, and are each in another."""

@@ -84,7 +84,11 @@ def find_columns(
     ]
     headed = [column for column in headed if not classes.named(header[column])]
     if file is None:
-        file = _file_column(header, {n: values[n] for n in range(width) if n not in (label, *headed[:1])}, find)
+        candidates = {n: values[n] for n in range(width) if n not in (label, *headed[:1])}
+        file = _file_column(header, candidates, find)
+        _check_is_no_row_number(header, candidates, file, find, has_labels=len(candidates) < width or width > 2)
+    if label is None and headed:
+        _check_labels_agree(header, values, [column for column in headed if column != file], classes)
     if label is None and headed and all(as_number(x) is not None or classes.is_blank(x) for x in values[headed[0]]):
         _check_names_agree(header, values, headed[0], file, classes)
     if label is not None or headed:
@@ -136,18 +140,45 @@ def _file_column(header: Cells, values: dict[int, list[str]], find: Find) -> int
             f"the files could be in {listed(_title(header, column) for column in best)}. "
             "Name one in data.file_column, by its heading or its place from 1."
         )
-    if all(as_number(text) is not None for text in values[best[0]] if text):  # so they may only count the rows
-        for column in sorted(set(values) - set(best)):
-            word = heading(cell(header, column))
-            headed = word in FILE_HEADINGS and not word.endswith("id") and not merits[best[0]][1]
-            for number, text in zip(values[best[0]], values[column], strict=True):
-                path = text.partition("?")[0]
-                if (is_file_name(path) or (headed and text)) and re.findall(r"\d+", Path(path).stem)[-1:] != [number]:
-                    raise UserError(
-                        f"the files could be in {_title(header, best[0])} or {_title(header, column)}, which disagree "
-                        f"({number!r} and {text!r}). Name one in data.file_column, by its heading or its place from 1."
-                    )
     return best[0]
+
+
+def _check_is_no_row_number(
+    header: Cells, values: dict[int, list[str]], file: int, find: Find, has_labels: bool
+) -> None:
+    """Numbers that fit the files may only count the rows, while another column tells of other files."""
+    if any(text and as_number(text) is None for text in values[file]):
+        return
+
+    def is_headed(column: int) -> bool:
+        return heading(cell(header, column)) in set(FILE_HEADINGS) - {"id"}
+
+    for column in sorted(set(values) - {file}):
+        paths = [text.partition("?")[0] for text in values[column]]
+        numbers = ["".join(re.findall(r"\d+", Path(path).stem)[-1:]) for path in paths]
+        names_others = has_labels and len(set(numbers)) == len(numbers) > 1 and all(map(find, numbers))
+        is_rival = not is_headed(file) and (names_others or (is_headed(column) and "id" not in heading(header[column])))
+        for own, text, path, number in zip(values[file], values[column], paths, numbers, strict=True):
+            if (is_file_name(path) or (is_rival and text)) and number != own:
+                raise UserError(
+                    f"the files could be in {_title(header, file)} or {_title(header, column)}, which disagree "
+                    f"({own!r} and {text!r}). Name one in data.file_column, by its heading or its place from 1."
+                )
+
+
+def _check_labels_agree(header: Cells, values: Sequence[Cells], headed: Sequence[int], classes: ClassIndex) -> None:
+    """Several columns may be headed as labels. Names beat numbers, but two of one kind must say the same."""
+    for column in headed[1:]:
+        pairs = [
+            pair for pair in zip(values[headed[0]], values[column], strict=True) if not any(map(classes.is_blank, pair))
+        ]
+        if all(classes.knows(two) and (as_number(one) is None) == (as_number(two) is None) for one, two in pairs):
+            for one, two in pairs:
+                if (classes.named(one), as_number(one)) != (classes.named(two), as_number(two)):
+                    raise UserError(
+                        f"the labels could be in {_title(header, headed[0])} or {_title(header, column)}, which "
+                        f"disagree ({one!r} and {two!r}). Name one in data.label_column."
+                    )
 
 
 def _check_names_agree(header: Cells, values: Sequence[Cells], label: int, file: int, classes: ClassIndex) -> None:

@@ -103,13 +103,24 @@ def labels_from_file(options: LabelOptions, finder: FileFinder, classes: ClassIn
 def _check_folders_agree(
     path: Path, columns: Columns, finder: FileFinder, labels: np.ndarray, classes: ClassIndex
 ) -> None:
-    if columns.label is None:
-        return
-    folders = [file.rpartition("/")[0] for file in finder.files]
+    folders = [file.rpartition("/")[0] for file in finder.paths]
     names = {x: next(filter(classes.named, reversed(x.split("/"))), "") for x in set(folders)}
-    mend = f"Set data.labels=folders to use the folders, or data.label_column={columns.label + 1} to use the numbers."
+    keep = (
+        "head the columns with the classes' names"
+        if columns.label is None
+        else f"data.label_column={columns.label + 1}"
+    )
+    mend = f"Set data.labels=folders to use the folders, or {keep} to use the numbers."
     with _within(path):
         classes.check_agreement(zip(map(names.__getitem__, folders), labels.tolist(), strict=True), "the folders", mend)
+    # Numbered folders may be sites or folds. They are the classes if there is one for each, with a label of its own.
+    pairs = {
+        (x.rpartition("/")[2], label) for x, label in set(zip(folders, labels.tolist(), strict=True)) if label >= 0
+    }
+    class_of = {label: classes.numbered(name) for name, label in pairs if not classes.named(name)}
+    is_one_to_one = len(pairs) == len(set(class_of.values()) - {None}) == classes.num_classes
+    if is_one_to_one and (moved := [label for label in sorted(class_of) if class_of[label] != label]):
+        raise UserError(f"{path} gives the images in the folder {class_of[moved[0]]} the number {moved[0]}. {mend}")
 
 
 @contextlib.contextmanager
@@ -169,6 +180,7 @@ def _table(path: Path, options: LabelOptions, finder: FileFinder, classes: Class
         head = list(itertools.islice(all_rows(), _ROWS_SAMPLED))
         header_line, header = head[0] if is_json else find_header(head, find, classes, given) or (0, [])
         if (sample := sampled()) and separator == " ":
+            header = header if len(header) <= max(map(len, sample)) else []  # its headings have spaces in them
             aligned = aligner(header, sample, find, classes)
             sample = sampled()
         if not sample:

@@ -83,9 +83,9 @@ def _file_place(cells: Sequence[str], find: Find, default: int = 0) -> int:
 
 
 def _records(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each with its line, or its place in a JSON list."""
+    """Each with its line, or its place in a JSON list or in one object that maps files to labels."""
     try:
-        records = json.loads(text) if text.lstrip().startswith("[") else map(_parsed, split_lines(text))
+        records = json.loads(text) if text.lstrip().startswith("[") else _objects(text)
     except (ValueError, RecursionError) as error:
         raise UserError(f"it is not valid JSON: {first_line(error)}. Mend it there.") from error
     for line, record in enumerate(records, 1):
@@ -93,6 +93,12 @@ def _records(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
             raise UserError(f'line {line} is not one JSON object. Write one for each image: {{"file": …, "label": …}}.')
         if record:
             yield line, record
+
+
+def _objects(text: str) -> Iterator[Any]:
+    if isinstance(whole := _parsed(text), dict) and whole and all(map(is_file_name, whole)):
+        return ({"file": name} | (x if isinstance(x, dict) else {"label": x}) for name, x in whole.items())
+    return map(_parsed, split_lines(text))
 
 
 def _parsed(line: str) -> Any:
