@@ -1,6 +1,7 @@
 """What the report says in words of each comparison."""
 
 from dptta_jax.privacy.history import history_of
+from dptta_jax.privacy.statement import rounded_up
 from dptta_jax.reporting.collect import Comparison
 from dptta_jax.reporting.protocol import has_severities
 from dptta_jax.reporting.scores import gain
@@ -67,6 +68,10 @@ def _on_earlier_stages(comparison: Comparison) -> list[str]:
         stages = (run.get("history") or {}).get("stages", [])
         if earlier := stages if run["config"]["mode"] == "source" else stages[:-1]:
             epsilon = history_of(earlier)["epsilon_in_all_stages"]
-            how = "with no guarantee, so these models have none" if epsilon is None else f"at ε = {epsilon:.4g} in all"
+            how = (
+                "with no guarantee, so these models have none"
+                if epsilon is None
+                else f"at ε = {rounded_up(epsilon)} in all"
+            )
             return [f"The source model had been adapted before, {how}. The tables give the ε of this stage alone."]
     return []

@@ -76,6 +76,7 @@ def test_spaces_within_a_file_name_or_a_sorted_name(stream):
         ),
         (ABC, "file,label\na.jpg,cat\n", "has 'a.jpg' where the folder has 'a.png'"),
         (ABC, "file,label,class\na,cat,cat\nb,dog,hen\n", "'label' or column 'class', which disagree"),
+        (ABC, "file,cat,dog,hen\na,#REF!,0,0\nb,0,1,0\nc,0,0,1\n", "line 2: it marks cat"),
         (ABC, "file,label,target\na,0,1\nb,1,2\n", "data.label_column"),
         (IN_FOLDERS, "file,0,1,2\nc,1,0,0\na,0,1,0\nb,0,0,1\n", "disagree with the folders"),
         ("0/a.png 1/b.png 2/c.png", "a 1\nb 2\nc 0\n", "folder 2 the number 0.*data.label_column=2"),
@@ -106,6 +107,15 @@ def test_other_columns_and_numbered_folders_that_contradict_nothing(stream):
 
 def test_numbered_folders_with_mixed_labels_are_no_classes(stream):
     assert labels_of(stream("0/a.png 0/b.png 1/c.png 2/d.png", "a 1\nb 2\nc 0\nd 0\n")) == [1, 2, 0, 0]
+
+
+def test_one_hot_numbers_however_they_are_written(stream):
+    assert labels_of(stream(ABC, "file,cat,dog,hen\na,1.0e+00,0,0\nb,0.0,１,0\nc,,False,TRUE\n")) == [0, 1, 2]
+
+
+def test_a_first_class_too_many_is_no_heading():
+    with pytest.raises(UserError, match="4 names"):
+        ClassIndex(3, None).with_names("0:cat,1:dog,2:hen,3:fox")
 
 
 def test_one_json_object_from_files_to_labels(stream):
@@ -157,6 +167,7 @@ def test_sorted_names_where_timm_and_torchvision_differ(stream, names, timm):
         ("names.txt", str(PETS)),
         ("names.txt", "[0] cat\n[1] dog\n[2] hen\n"),
         ("names.csv", "id;name\n1;cat\n2;dog\n3;hen\n;\n"),
+        ("names.csv", "Our classes\nid,name\n0.0,cat\n1.0,dog\n2.0,hen\n"),
         ("config.json", json.dumps({"model_type": "vit", "id2label": dict(enumerate(PETS))})),
         ("names.txt", "cat 0\ndog 1\nhen 2\n"),
         ("names.txt", "cat,dog,hen\n"),

@@ -14,17 +14,22 @@ from dptta_jax.tables import read_text, split_lines
 
 SORTINGS = {"sorted": None, "sorted:torchvision": "torchvision", "sorted:timm": "timm"}
 _NUMBERED = (
-    re.compile(r"[\"'(\[]?(?P<number>\d{1,9})[\"']?(?P<gap> *[:,;=|\t)\]]\s*|\. +| +(?:- +)?|[._-](?=\D))(?P<name>.+)"),
+    re.compile(
+        r"[\"'(\[]?(?P<number>\d{1,9})(?:\.0(?=[,;\t]))?[\"']?"
+        r"(?P<gap> *[:,;=|\t)\]]\s*|\. +| +(?:- +)?|[._-](?=\D))(?P<name>.+)"
+    ),
     re.compile(r"(?P<name>.*[^\s:,;=|]) *(?P<gap>[:,;=|\t ])\s*(?P<number>\d{1,9}),?"),
 )
-_LONGEST_LINE, _LONGEST_LITERAL = 1000, 4_000_000
+_FIRST_ROW = re.compile(r"^\W*0+\b|\b0+\W*$")  # numbered 0, so no title
+_LONGEST_LINE, _LONGEST_LITERAL, _MOST_TITLES = 1000, 4_000_000, 5
 
 
 def read_names(given: str, count: int) -> tuple[list[str], list[tuple[int, str]]]:
     """The names in the model's order, and other spellings with their classes."""
     is_list = "," in given and not os.path.isfile(os.path.expanduser(given))
     lines = [line.strip() for line in (given.split(",") if is_list else _lines(Path(given))) if line.strip()]
-    if found := _numbered(lines[-count:]) if len(lines) in (count, count + 1) else None:  # a table may have a heading
+    titles = [line for line in lines[:-count][:_MOST_TITLES] if not _FIRST_ROW.search(line)]
+    if found := _numbered(lines[-count:]) if len(lines) == len(titles) + count else None:  # a table may have a heading
         return found
     if len(lines) != count:
         raise UserError(

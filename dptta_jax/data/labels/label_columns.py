@@ -20,7 +20,7 @@ LABEL_HEADINGS = (
     "label", "labels", "class", "classname", "classid", "category", "target", "wnid", "labelname", "labelid",
 )  # fmt: skip
 _BOXES = re.compile(r"(.+?)(?: [\d.]+){4}(?: \1(?: [\d.]+){4})*")  # as in ImageNet's localisation labels
-_HOT, _COLD = re.compile(r"1([.,]0+)?|true", re.IGNORECASE), re.compile(r"(0([.,]0+)?|false)?", re.IGNORECASE)
+_FLAGS = {"true": 1, "false": 0, "": 0}
 
 
 class Columns(NamedTuple):
@@ -36,10 +36,10 @@ class Columns(NamedTuple):
     def label_of(self, cells: Cells, classes: ClassIndex) -> str:
         if self.label is not None:
             return _without_boxes(cell(cells, self.label), classes)
-        marked = [column for column in self.one_hot if not _COLD.fullmatch(cell(cells, column))]
+        marked = [column for column in self.one_hot if _flag(cell(cells, column)) != 0]
         # A column that names no class is a misspelt one if nothing else is marked, and otherwise some other flag.
         marked = [column for column in marked if classes.knows(self.one_hot[column])] or marked
-        if len(marked) > 1 or not all(_HOT.fullmatch(cells[column]) for column in marked):
+        if len(marked) > 1 or any(_flag(cells[column]) != 1 for column in marked):
             raise UserError(f"it marks {listed(self.one_hot[c] for c in marked)}, and not one class by a 1. Keep one.")
         return self.one_hot[marked[0]] if marked else ""
 
@@ -100,7 +100,7 @@ def find_columns(
         column: re.sub(r"(?i)^(label|class|category|target)_(?=.)", "", header[column])
         if not classes.knows(header[column]) else header[column]
         for column in others
-        if cell(header, column) and all(_HOT.fullmatch(text) or _COLD.fullmatch(text) for text in values[column])
+        if cell(header, column) and _has_flags(values[column], classes.knows(header[column]))
     }  # fmt: skip
     if sum(map(classes.knows, flags.values())) > 1:
         return Columns(header, file, None, flags, ids)
@@ -202,6 +202,16 @@ def given_column(header: Cells, width: int, name: str, option: str) -> int | Non
         headings = f"one of its headings ({listed(header, 12)}), or " if header else ""
         raise UserError(f"it has no column {name!r}. Set {option} to {headings}a place from 1 to {width}.")
     return found[0]
+
+
+def _flag(text: str) -> int | None:
+    return _FLAGS[text.casefold()] if text.casefold() in _FLAGS else as_number(text)
+
+
+def _has_flags(values: Cells, is_class: bool) -> bool:
+    """A few other cells do not hide a class's column: reading it will name them."""
+    others = sum(_flag(text) not in (0, 1) for text in values)
+    return 2 * others < len(values) if is_class else not others
 
 
 def _has_names(values: Cells, classes: ClassIndex) -> bool:
