@@ -11,6 +11,7 @@ from dptta_jax.data.catalog import CORRUPTIONS
 from dptta_jax.models.hub import PAPER_MODEL
 from dptta_jax.privacy.accounting import composed_epsilon
 from dptta_jax.privacy.history import history_of, whole_statement
+from dptta_jax.privacy.statement import rounded_up
 from dptta_jax.reporting import canvas
 from dptta_jax.reporting.page import report_files
 from dptta_jax.reporting.stream_plot import stretches
@@ -89,7 +90,7 @@ def test_a_source_that_was_adapted_before_counts_once_in_the_total(is_private):
     runs = [result(None, seed=seed) | {"history": history, "privacy": whole_statement(history)} for seed in (0, 1)]
     text = report_files(runs, 0)[1]
     total = composed_epsilon([SIGMAS[1], SIGMAS[10], SIGMAS[10]], 1e-6)
-    assert (f"ε = {total:.4g}" if is_private else "No run here has a privacy guarantee") in text
+    assert (f"ε = {rounded_up(total)}" if is_private else "No run here has a privacy guarantee") in text
     assert "this stage alone" in text and ("these models have none" in text) != is_private
 
 
