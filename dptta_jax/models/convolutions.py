@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from dptta_jax.models.kernels import matmul, on_cpu, precision_for
+from dptta_jax.models.kernels import computed_once, matmul, on_cpu, precision_for
 from dptta_jax.models.layers import weight_init
 
 Padding = tuple[tuple[int, int], ...]  # before and after, for rows and for columns
@@ -58,11 +58,36 @@ def _by_matmul(x: jax.Array, weight: jax.Array, stride: int, padding: Padding) -
 
 
 def _depthwise(x: jax.Array, weight: jax.Array, stride: int, padding: Padding) -> jax.Array:
-    size, taps = weight.shape[-1], weight.reshape(len(weight), -1).T
-    # Without the barrier, XLA computes whatever gave x again for each tap.
-    x, taps = jax.lax.optimization_barrier((jnp.pad(x, ((0, 0), *padding, (0, 0))), taps))
-    views = [view for rows in _shifts(x, size, stride, 1) for view in _shifts(rows, size, stride, 2)]
-    return functools.reduce(jnp.add, map(jnp.multiply, views, taps))
+    size = weight.shape[-1]
+
+    def by_taps(x: jax.Array, taps: jax.Array) -> jax.Array:
+        return functools.reduce(jnp.add, map(jnp.multiply, _views(x, size, stride), taps))
+
+    return computed_once(by_taps, jnp.pad(x, ((0, 0), *padding, (0, 0))), weight.reshape(len(weight), -1).T)
+
+
+def _depthwise_backward(slope: jax.Array, weight: jax.Array, stride: int, padding: Padding, shape: Any) -> jax.Array:
+    """Each of the stride² places in a cell of the input meets only its own share of the taps."""
+    size, (top, left) = -(-weight.shape[-1] // stride), (before for before, _ in padding)
+    taps = jnp.pad(weight[:, 0].transpose(1, 2, 0), [(0, size * stride - weight.shape[-1])] * 2 + [(0, 0)])
+    taps = taps.reshape(size, stride, size, stride, -1)[::-1, :, ::-1].swapaxes(1, 2)
+    margins = [
+        (size - 1 - before // stride, -(-(shape[axis] + before) // stride) - slope.shape[axis])
+        for axis, before in enumerate((top, left), 1)
+    ]
+
+    def by_taps(slope: jax.Array, taps: jax.Array) -> jax.Array:
+        views = (view[:, :, None, :, None] for view in _views(slope, size, 1))
+        return functools.reduce(jnp.add, map(jnp.multiply, views, taps))
+
+    padded = jnp.pad(slope, ((0, 0), *margins, (0, 0)))
+    cells = computed_once(by_taps, padded, taps.reshape(size**2, stride, 1, stride, -1))
+    whole = cells.reshape(len(slope), cells.shape[1] * stride, -1, shape[-1])
+    return whole[:, top % stride :, left % stride :][:, : shape[1], : shape[2]]
+
+
+def _views(x: jax.Array, size: int, stride: int) -> Iterator[jax.Array]:
+    return (view for rows in _shifts(x, size, stride, 1) for view in _shifts(rows, size, stride, 2))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 3, 4))
@@ -77,14 +102,12 @@ def _forward(kernel: Kernel, x: jax.Array, weight: jax.Array, stride: int, paddi
 def _backward(kernel: Kernel, stride: int, padding: Padding, inputs: Any, slope: jax.Array) -> tuple[jax.Array, ...]:
     """The input's gradient is a forward convolution too, by the mirrored weight."""
     x, weight = inputs
-    mirrored, plain = (weight, convolve) if kernel is _depthwise else (weight.swapaxes(0, 1), _by_matmul)
-    spread = jax.lax.pad(slope, 0.0, [(0, 0, 0), (0, 0, stride - 1), (0, 0, stride - 1), (0, 0, 0)])
-    margins = tuple(
-        (weight.shape[-1] - 1 - before, x.shape[axis] + before - spread.shape[axis])
-        for axis, (before, _) in enumerate(padding, 1)
-    )
+    plain = convolve if kernel is _depthwise else _by_matmul
     (of_weight,) = jax.linear_transpose(lambda weight: plain(x, weight, stride, padding), weight)(slope)
-    return kernel(spread, mirrored[..., ::-1, ::-1], 1, margins), of_weight
+    if kernel is _depthwise:
+        return _depthwise_backward(slope, weight, stride, padding, x.shape), of_weight
+    margins = tuple((weight.shape[-1] - 1 - before, weight.shape[-1] - 1 - after) for before, after in padding)
+    return kernel(slope, weight.swapaxes(0, 1)[..., ::-1, ::-1], 1, margins), of_weight
 
 
 _with_fast_gradient.defvjp(_forward, _backward)

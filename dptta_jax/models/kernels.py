@@ -1,6 +1,7 @@
 """Products and broadcasts, in the forms that each backend runs and differentiates fastest."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -54,9 +55,16 @@ def _matmul_backward(inputs: tuple[jax.Array, jax.Array], slope: jax.Array) -> t
 _matmul_into_float32.defvjp(lambda *inputs: (_matmul_into_float32(*inputs), inputs), _matmul_backward)
 
 
+def computed_once(function: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
+    """On a CPU, XLA copies a chain of cheap operations into each reader, even across a barrier. A branch stops it."""
+    result = jax.eval_shape(function, *operands)
+    return jax.lax.cond(jax.lax.optimization_barrier(True), function, lambda *_: jnp.zeros_like(result), *operands)
+
+
 def spatial_mean(x: jax.Array) -> jax.Array:
     """[batch, channels] from [batch, height, width, channels]."""
-    return x.astype(jnp.float32).mean((1, 2))
+    x = x.astype(jnp.float32)
+    return jax.vmap(_sum_by_matmul)(x) / (x.shape[1] * x.shape[2]) if on_cpu() else x.mean((1, 2))
 
 
 def broadcast(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -66,14 +74,16 @@ def broadcast(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def _broadcast_on_cpu(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Its gradient is a sum over the pixels, which a CPU computes many times as fast by a matmul."""
     return jnp.broadcast_to(values, shape)
 
 
-def _sum_by_matmul(shape: tuple[int, ...], _: None, slope: jax.Array) -> tuple[jax.Array]:
-    rows = slope.reshape(-1, shape[-1])
+def _sum_by_matmul(x: jax.Array) -> jax.Array:
+    """Over all but the channels. A CPU computes it many times as fast as a reduction."""
+    rows = x.reshape(-1, x.shape[-1])
     ones = jnp.where(rows[:, 0] > 0, 1.0, 1.0)  # tied to the rows, so that vmap batches both and transposes neither
-    return (ones @ rows,)
+    return ones @ rows
 
 
-_broadcast_on_cpu.defvjp(lambda values, shape: (_broadcast_on_cpu(values, shape), None), _sum_by_matmul)
+_broadcast_on_cpu.defvjp(
+    lambda values, shape: (_broadcast_on_cpu(values, shape), None), lambda shape, _, slope: (_sum_by_matmul(slope),)
+)

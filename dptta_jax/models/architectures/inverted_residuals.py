@@ -10,7 +10,7 @@ import jax
 
 from dptta_jax.models.architectures.interface import Renames, Spec
 from dptta_jax.models.convolutions import Conv
-from dptta_jax.models.kernels import spatial_mean
+from dptta_jax.models.kernels import broadcast, spatial_mean
 from dptta_jax.models.layers import ACTIVATIONS, FrozenBatchNorm, Linear, call_block
 from dptta_jax.models.settings import EPS, Settings, one_of
 from dptta_jax.output import Output
@@ -103,7 +103,7 @@ class Block(nn.Module):
         for number, name in enumerate(CONVS[spec.kind], 1):
             projects = number > 1 and number == len(CONVS[spec.kind])
             if projects and spec.squeezed_width:
-                y = y * self._gate(spatial_mean(y))[:, None, None]
+                y = jax.vmap(lambda y, gate: y * broadcast(gate, y.shape))(y, self._gate(spatial_mean(y)))
             size, stride = (1, 1) if name.startswith("conv_pw") else (spec.size, spec.stride)
             width = spec.width if projects or spec.kind == "plain" else spec.inner_width
             groups = width if name == "conv_dw" else 1
