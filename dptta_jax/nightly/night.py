@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from dptta_jax.config.recipe import ResolvedRecipe
 from dptta_jax.config.schema import Config
 from dptta_jax.config.unread import unread_fields
 from dptta_jax.data.order import PADDING
+from dptta_jax.errors import UserError
 from dptta_jax.nightly import release, settings
 from dptta_jax.nightly.arrivals import arrivals_in, pictures_of, slots_of, tallied
 from dptta_jax.nightly.backlog import Backlog
@@ -18,6 +20,7 @@ from dptta_jax.serving.adapted_model import AdaptedModel
 from dptta_jax.serving.options import setup_for
 from dptta_jax.serving.source_models import CheckpointModel
 from dptta_jax.storage.workdir import Workdir
+from dptta_jax.verdict.check_data import CheckData
 
 _IMAGES_A_SIGMA = 64  # in a release, so that the noise in a mean over it is at most 1/64 of the clip norm
 _MOST_BYTES = 2**30  # of pixels in memory. A larger night makes several releases
@@ -48,38 +51,49 @@ class Night:
         unread = (*listed.unread, *(unread_fields(given, recipe.config) if recipe.is_one_pass else ()))
         self._recipe, self._sigma = recipe, recipe.config.noise_multiplier or 0.0
         self.trial = dataclasses.replace(listed, recipe=dataclasses.replace(recipe, notes=()), unread=unread)
-        self.fewest = max(given.batch_size, math.ceil(_IMAGES_A_SIGMA * self._sigma))
+        self._most = _MOST_BYTES // math.prod(listed.classifier.image.shape)
+        self.fewest = self._saved.about["nights"]["fewest"] if self._saved else self._fewest()
 
     def run(self) -> tuple[AdaptedModel, dict[str, Any]]:
         """Gives the saved model, and what happened, which is not private. The caller holds the state's lock."""
         model = AdaptedModel(self._source, self._given, self._setup, self._recipe, self._saved)
-        nights = model.nights = model.nights or {"settings": self._settings, "images": 0, "draws": 0, "backlog": {}}
+        first = {"settings": self._settings, "fewest": self.fewest, "images": 0, "draws": 0, "backlog": {}}
+        nights = model.nights = model.nights or first
         limit, trial = self._given.max_appearances, self.trial
         backlog = Backlog(model.ledger, limit, nights["backlog"], model.waiting)
         self.trial = dataclasses.replace(trial, check=trial.check and self._never_adapted_on(trial, backlog))
         arrivals, before = arrivals_in(trial, model.ledger), nights["images"]
-        most = max(2 * self.fewest, _MOST_BYTES // math.prod(trial.classifier.image.shape))
-        parts, told = math.ceil(len(arrivals) / most), dict[str, Any](phases=None, notes=[])
+        parts, told = math.ceil(len(arrivals) / max(2 * self.fewest, self._most)), dict[str, Any](phases=None, notes=[])
         for part in range(parts):
             some = arrivals[len(arrivals) * part // parts : len(arrivals) * (part + 1) // parts]
             for picture in filter(None, pictures_of(trial, [(one.domain, one.item, one.owner) for one in some])):
                 backlog.add(picture)
             backlog.note_arrivals(tallied(some, model.ledger, limit))
             if count := backlog.count(self.fewest, self._sigma, self._key(nights)):
-                told = self._release(model, backlog, count, count >= most)
+                told = self._release(model, backlog, count)
             nights["backlog"], nights["images"] = backlog.public, model.counts["images"]
             model.waiting = backlog.private()
             model.save(self._state.location)
         counts = {"learnt": nights["images"] - before, "learnt_in_all": nights["images"]}
         return model, told | backlog.tonight | counts | {"waiting": len(backlog.pictures), "fewest": self.fewest}
 
-    def _release(self, model: AdaptedModel, backlog: Backlog, count: int, is_full: bool) -> dict[str, Any]:
-        """A recipe with no phases finds them too few, so they wait on, for as long as memory allows."""
-        session, like = model.session, self.trial.stream.visits[0].domain
+    def _fewest(self) -> int:
+        """A recipe that has no phases for a count finds it too small."""
+        count = max(self._given.batch_size, math.ceil(_IMAGES_A_SIGMA * self._sigma))
+        while not (recipe := self._recipe_for(count)).phases:
+            if count >= self._most:
+                raise UserError(
+                    f"{self._given.method.name} would learn nothing from {count:,} images. {' '.join(recipe.notes)}"
+                )
+            count = math.ceil(1.25 * count)
+        return count
+
+    def _recipe_for(self, count: int) -> ResolvedRecipe:
+        return release.recipe_for(count, self._given, self._setup, self._recipe, self.trial.stream.visits[0].domain)
+
+    def _release(self, model: AdaptedModel, backlog: Backlog, count: int) -> dict[str, Any]:
+        session, recipe = model.session, self._recipe_for(count)
         assert session is not None and model.nights is not None
-        recipe = release.recipe_for(count, self._given, self._setup, self._recipe, like)
-        if not (recipe.phases or is_full):
-            return {"phases": None, "notes": list(recipe.notes)}
         engine, kept = release.engine_for(recipe, count, self._setup, session.engine), session.kept
         ended = release.learn(engine, self._key(model.nights), kept, backlog.pictures, count, self._given.mode == "dp")
         session.carry_on_from(ended, count)
@@ -91,7 +105,7 @@ class Night:
         return self._recipe.noise_key(-nights["draws"])  # under noise_seed, the Adapter's own epochs count upward
 
     @staticmethod
-    def _never_adapted_on(trial: Trial, backlog: Backlog) -> Any:
+    def _never_adapted_on(trial: Trial, backlog: Backlog) -> CheckData:
         assert trial.check is not None
         stream, known = trial.check.stream, np.zeros(trial.check.stream.visit.shape, bool)
         files = [(stream.visits[visit].domain, item, None) for visit, item in slots_of(stream)]

@@ -15,7 +15,7 @@ from dptta_jax.errors import UserError
 from dptta_jax.methods.registry import canonical, source_hash
 from dptta_jax.models.export import FORMAT_VERSION, STATEMENT
 from dptta_jax.nightly.backlog import COST
-from dptta_jax.privacy.statement import TUNED_ON_THE_STREAM, privacy_statement, with_caveat
+from dptta_jax.privacy.statement import ALL_NIGHTS, TUNED_ON_THE_STREAM, privacy_statement, with_caveat
 from dptta_jax.running.stream_checks import with_fitting_delta
 from dptta_jax.running.trial import Trial
 from dptta_jax.running.tuning import source_name
@@ -95,6 +95,7 @@ def lasting_recipe(given: Config, listed: Trial, setup: Setup, saved: Saved | No
         return recipe
     privacy: Any = privacy_statement(sigma, given.delta, given.noise, given.max_appearances, COST, ids=given.data.ids)
     privacy["adjacency"] += ", in every file that holds them"
+    privacy["covers"].append(ALL_NIGHTS)
     if recipe.choice.tuned_on == source_name(given.data.source):
         privacy = with_caveat(privacy, TUNED_ON_THE_STREAM)
     epsilon = given.epsilon if given.noise_multiplier is None else max(privacy["epsilon"], 1e-29)

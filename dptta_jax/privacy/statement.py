@@ -17,6 +17,7 @@ NOT_COVERED = [
     "public_data, such as EATA's Fisher data, and the source model's training data",
     "float32 rounding, whose size docs/guarantee.md gives",
 ]
+ALL_NIGHTS = "the models of all earlier nights of the same state"
 TUNED_ON_THE_STREAM = (
     "The step size was chosen on these same images, or on other versions of them. ε does not cover that choice: "
     "tune on public images, with tuning_data."

@@ -57,7 +57,7 @@ def write_saved(folder: str | os.PathLike[str], snapshot: Callable[[], Saved], r
         with workdir.writing(FILE, releasable) as path:
             path.write_bytes(safetensors.numpy.save(arrays, metadata))
         for name in workdir.names_in(""):
-            if re.fullmatch(_IDS + r"[0-9a-f]{32}\.safetensors", name) and name != ids:
+            if re.fullmatch(rf"\.?{_IDS}[0-9a-f]{{32}}\.safetensors(\.partial)?", name) and name != ids:
                 workdir.remove(name)
 
 

@@ -1,20 +1,21 @@
 """`PRIVACY.md`: an export's statement on one page, for a reader who is no expert. It follows from `privacy.json`."""
 
 import math
+import re
 import statistics
 from collections.abc import Mapping
 from typing import Any
 
 from dptta_jax import __version__
 from dptta_jax.errors import printable
-from dptta_jax.privacy.statement import rounded_up
+from dptta_jax.privacy.statement import ALL_NIGHTS, rounded_up
 
 PAGE = "PRIVACY.md"
 _NORMAL = statistics.NormalDist()
 _NOT_PROTECTED = """## What is not protected
 
 - The predictions, scores and reports of the run. Only the files in this folder may be shared.
-- File names, labels, ids, and how many images there were.
+- The files' names, labels, ids and dates, and so whether a file was there at all.
 - What the images have in common, such as the look of one scanner. The model is meant to learn that.
 - The images on which the source model was trained, and any that were given as public data.
 - Other models that were adapted to the same images. Sharing several gives a larger ε than each has alone.
@@ -39,17 +40,21 @@ def statement_page(stored: Mapping[str, Any]) -> str:
 
 
 def _protected(privacy: Mapping[str, Any], stages: list[dict[str, Any]]) -> str:
+    unit = re.sub(r"\(.*\) ", "", privacy["unit"], flags=re.DOTALL)  # without the column that a user named
     lines = [
         f"This model was adapted to private images under differential privacy, with **ε = {_epsilon(privacy)}** and "
         f"**δ = {privacy['delta']:g}**.",
         "## What is protected",
-        f"The content of any one {_code(privacy['unit'])} is protected, against anyone who holds the model. Had it "
-        "shown anything else, the model would have been almost as likely to come out as it did.",
+        f"The content of any one **{unit}** is protected: ε limits what anyone who holds the model can learn of it.",
     ]
-    if privacy["unit"] == "image":
-        lines.append("The protection is for one image. A person who is in several images has less.")
+    if unit == "image":
+        lines.append("A person who is in several images has less protection than that.")
     elif privacy["unit"].startswith("record of"):
         lines.append("The operator stated that limit of images, and must make sure that no record went over it.")
+    else:
+        lines.append(f"The software enforced that limit, with this definition of a record: {_code(privacy['unit'])}.")
+    if ALL_NIGHTS in privacy.get("covers", ()):
+        lines.append("The model is adapted night after night. This one ε covers it and all its earlier versions.")
     if photo := privacy.get("epsilon_per_photo"):
         lines.append(f"Each photo was used in several versions. For all of them together, ε = {rounded_up(photo)}.")
     if len(stages) > 1:
@@ -67,6 +72,8 @@ def _in_plain_words(privacy: Mapping[str, Any]) -> str:
         "the model and all the other images, and must say which of two equally likely candidates was used. A coin toss "
         f"is right 50 times in 100. They can be right at most **{right} times in 100**. A test that wrongly says "
         f'"it was used" once in 100 times finds at most {found} in 100 of those that were used.'
+        + " **So this ε gives little protection.**"
+        * (right > 90)
     )
 
 

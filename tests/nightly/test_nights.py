@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dptta_jax import Adapter, UserError, main, total_epsilon
+from dptta_jax import Adapter, Recipe, UserError, main, total_epsilon
 from dptta_jax.nightly import night
 from dptta_jax.serving.adapted_model import AdaptedModel
 from dptta_jax.storage.workdir import Workdir
 from tests import helpers
+from tests.engine import recipes
 
 IMAGES = helpers.random_images(64, seed=5)
 
@@ -22,6 +23,10 @@ def write(folder, numbers, names=None, suffix="png"):
     for number, name in zip(numbers, names or numbers, strict=True):
         (path := folder / f"{name}.{suffix}").parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(IMAGES[number]).save(path)
+
+
+def choosy(num_classes, facts):
+    return recipes.mix(num_classes) if (facts.images or 0) > 20 else Recipe([])
 
 
 @pytest.fixture
@@ -118,12 +123,13 @@ def test_rule_7_an_id_has_one_limit_over_all_nights_and_gradient_steps_carry_on(
     assert "data.ids=folder" in ordinary.privacy["unit"] and ordinary.history["stages"][0]["records"] == 12
 
 
-def test_a_night_replaces_no_runs_files_and_keeps_its_state_out_of_the_images(tmp_path, tonight):
+def test_a_night_replaces_no_runs_files_and_keeps_its_state_out_of_the_images(tmp_path, tonight, capsys):
     write(tmp_path / "in", range(1))
     with pytest.raises(UserError, match="The state in/state is inside"):
         tonight({}, "--state=in/state")
     tonight({}, "--dry_run")
-    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+    tonight({"method.name": "tests.nightly.test_nights:choosy"}, "--dry_run")
+    assert "learns once 22 new" in capsys.readouterr().out and [path.name for path in tmp_path.iterdir()] == ["in"]
     (tmp_path / "out").mkdir(), (tmp_path / "out/predictions.csv").touch()
     with pytest.raises(UserError, match="predictions.csv, from elsewhere"):
         tonight()

@@ -29,6 +29,7 @@ def test_the_page_states_the_whole_history_in_plain_words():
     assert "**ε = 3**" in page and "63 times in 100" in page and "at most 5 in 100" in page and "ab12" in page
     assert "| 1 | `a/b'<i> #` | 600 | 1,200 | 3 |" in page
     assert "**ε = 4.424**" in statement_page(stored(3, 3))
+    assert "little protection" in statement_page(stored(30)) and "little protection" not in page
     exposed = statement_page(stored(None, 1))
     assert "has no privacy guarantee" in exposed and "is protected" not in exposed
 
