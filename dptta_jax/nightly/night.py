@@ -23,6 +23,7 @@ from dptta_jax.storage.workdir import Workdir
 from dptta_jax.verdict.check_data import CheckData
 
 _IMAGES_A_SIGMA = 64  # in a release, so that the noise in a mean over it is at most 1/64 of the clip norm
+_MOST_WAITING = 20_000
 _MOST_BYTES = 2**30  # of pixels in memory. A larger night makes several releases
 
 
@@ -51,7 +52,6 @@ class Night:
         unread = (*listed.unread, *(unread_fields(given, recipe.config) if recipe.is_one_pass else ()))
         self._recipe, self._sigma = recipe, recipe.config.noise_multiplier or 0.0
         self.trial = dataclasses.replace(listed, recipe=dataclasses.replace(recipe, notes=()), unread=unread)
-        self._most = _MOST_BYTES // math.prod(listed.classifier.image.shape)
         self.fewest = self._saved.about["nights"]["fewest"] if self._saved else self._fewest()
 
     def run(self) -> tuple[AdaptedModel, dict[str, Any]]:
@@ -63,7 +63,8 @@ class Night:
         backlog = Backlog(model.ledger, limit, nights["backlog"], model.waiting)
         self.trial = dataclasses.replace(trial, check=trial.check and self._never_adapted_on(trial, backlog))
         arrivals, before = arrivals_in(trial, model.ledger), nights["images"]
-        parts, told = math.ceil(len(arrivals) / max(2 * self.fewest, self._most)), dict[str, Any](phases=None, notes=[])
+        most = max(2 * self.fewest, _MOST_BYTES // math.prod(trial.classifier.image.shape))
+        parts, told = math.ceil(len(arrivals) / most), dict[str, Any](phases=None, notes=[])
         for part in range(parts):
             some = arrivals[len(arrivals) * part // parts : len(arrivals) * (part + 1) // parts]
             for picture in filter(None, pictures_of(trial, [(one.domain, one.item, one.owner) for one in some])):
@@ -81,7 +82,7 @@ class Night:
         """A recipe that has no phases for a count finds it too small."""
         count = max(self._given.batch_size, math.ceil(_IMAGES_A_SIGMA * self._sigma))
         while not (recipe := self._recipe_for(count)).phases:
-            if count >= self._most:
+            if count >= _MOST_WAITING:
                 raise UserError(
                     f"{self._given.method.name} would learn nothing from {count:,} images. {' '.join(recipe.notes)}"
                 )
