@@ -34,9 +34,15 @@ def convolve_on_cpu(x: jax.Array, weight: jax.Array, stride: int, padding: Paddi
     x = x.astype(jnp.float32)
     if inner == 1 and features == x.shape[-1]:
         return _with_fast_gradient(_depthwise, x, weight.astype(jnp.float32), stride, padding)
-    if size > 1 and stride == 1 and inner == x.shape[-1]:  # faster in float32 than a matmul is in bfloat16
+    if size > 1 and stride == 1 and inner == x.shape[-1] and not _is_mostly_weights(x, weight):
+        # Faster in float32 than a matmul is in bfloat16.
         return _with_fast_gradient(convolve, x, weight.astype(jnp.float32), stride, padding)
     return _by_matmul(x, weight, stride, padding)
+
+
+def _is_mostly_weights(pixels: jax.Array, weight: jax.Array) -> bool:
+    """In the last stages, reordering the weights at each call takes longer than the convolution."""
+    return len(weight) >= 8 * pixels.shape[1] * pixels.shape[2]
 
 
 def _shifts(x: jax.Array, size: int, stride: int, axis: int) -> Iterator[jax.Array]:
@@ -49,6 +55,9 @@ def _by_matmul(x: jax.Array, weight: jax.Array, stride: int, padding: Padding) -
     x = jnp.pad(x, ((0, 0), *padding, (0, 0)))
     for axis in (2, 1):  # 2 × size slices compile faster than size²
         x = jnp.concatenate(list(_shifts(x, size, stride, axis)), axis=-1)
+    if inner == channels and _is_mostly_weights(x, weight):
+        x = x.reshape(*x.shape[:3], size**2, inner).swapaxes(3, 4)
+        return matmul(x.reshape(*x.shape[:3], -1), weight.reshape(features, -1))
     weight = weight.transpose(0, 2, 3, 1)
     if inner == channels:
         return matmul(x, weight.reshape(features, -1))

@@ -106,12 +106,21 @@ def test_batchnorm_lets_no_image_affect_another_and_computes_in_bfloat16(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("size", "stride", "groups", "padding"),
-    [(3, 1, 1, (1, 1)), (3, 2, 1, (0, 1)), (5, 1, 2, (2, 2)), (3, 2, 4, (1, 1)), (5, 2, 4, (1, 2))],
+    ("size", "stride", "groups", "padding", "features"),
+    [
+        (3, 1, 1, (1, 1), 4),
+        (3, 2, 1, (0, 1), 4),
+        (3, 2, 1, (1, 1), 128),
+        (5, 1, 2, (2, 2), 4),
+        (3, 1, 4, (1, 1), 4),
+        (3, 2, 4, (1, 1), 4),
+        (5, 2, 4, (1, 2), 4),
+        (5, 2, 4, (2, 2), 4),
+    ],
 )
-def test_a_cpus_convolution_and_its_gradients_are_an_accelerators(size, stride, groups, padding):
+def test_a_cpus_convolution_and_its_gradients_are_an_accelerators(size, stride, groups, padding, features):
     rng = np.random.default_rng(0)
-    x, weight = rng.random((2, 9, 6, 4), np.float32), rng.random((4, 4 // groups, size, size), np.float32)
+    x, weight = rng.random((2, 9, 6, 4), np.float32), rng.random((features, 4 // groups, size, size), np.float32)
 
     def with_gradients(kernel, x, weight):
         y, backward = jax.vjp(lambda x, weight: kernel(x, weight, stride, (padding, padding)), x, weight)
