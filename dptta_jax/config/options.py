@@ -129,6 +129,8 @@ def _as_meant(name: str, value: Any, field: FieldInfo | None) -> Any:
     if field.default is None and isinstance(value, str) and value in ("None", ""):
         return None
     if rule_of(field).is_text:
+        if isinstance(value, Mapping):
+            return ",".join(f"{key}={each}" for key, each in value.items())
         if isinstance(value, list | tuple):
             return ",".join(map(str, value))
         return os.fspath(value) if isinstance(value, os.PathLike) else value

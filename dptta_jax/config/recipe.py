@@ -39,6 +39,7 @@ class ResolvedRecipe(Recipe):
 
     config: Config
     version: int
+    class_shares: tuple[float, ...] | None
     privacy: dict[str, Any] | None
     choice: StepChoice
     span: GradientSpan
@@ -60,7 +61,8 @@ class ResolvedRecipe(Recipe):
     def stored(self) -> dict[str, Any]:
         """What a run or an `Adapter` records beside its config, to carry on under what it began with."""
         phases = None if self.is_one_pass else self.outline()
-        return {"recipe_version": self.version, "phases": phases, "choice": self.choice._asdict()}
+        shares = {"class_shares": list(self.class_shares)} if self.class_shares else {}
+        return {"recipe_version": self.version, "phases": phases, "choice": self.choice._asdict()} | shares
 
     def noise_key(self, epoch: int = 0) -> np.ndarray:
         """A secret key; or under `noise_seed` one that is reproducible, and differs between trials and epochs."""
@@ -69,6 +71,7 @@ class ResolvedRecipe(Recipe):
             return keys.secret_key()
         learning = [config.method.name, sorted(config.method.settings.items()), config.pull, config.adapts]
         learning += ["equaliser"] * bool(config.equaliser) + [config.backward_tokens] * bool(config.backward_tokens)
+        learning += [self.class_shares] * bool(self.class_shares)
         told = [epoch, config.noise_seed, config.noise, config.setting, config.batch_size, self.hyper[:4], learning]
         return np.frombuffer(hashlib.sha256(json.dumps(told).encode()).digest(), np.uint32)
 

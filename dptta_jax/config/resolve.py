@@ -11,12 +11,14 @@ from dptta_jax.calibration.gradient_norms import gradient_norms
 from dptta_jax.calibration.public import Batches
 from dptta_jax.classifier import Classifier
 from dptta_jax.config import budget
+from dptta_jax.config.class_mix import UNKNOWN, class_shares
 from dptta_jax.config.method import Own, phases_for, with_method_defaults, with_options
 from dptta_jax.config.options import Role
 from dptta_jax.config.presets import choose_preset, has_presets
 from dptta_jax.config.recipe import GradientSpan, ResolvedRecipe, StepChoice, is_one_pass
 from dptta_jax.config.schema import LIMITS, Config
 from dptta_jax.config.step_sizes import PRECONDITIONED, step_sizes
+from dptta_jax.data.labels.classes import ClassIndex
 from dptta_jax.data.order import PADDING, Stream
 from dptta_jax.data.sources.demo import is_demo
 from dptta_jax.engine.schedule import schedule
@@ -24,7 +26,7 @@ from dptta_jax.errors import UserError
 from dptta_jax.methods.inputs import Facts
 from dptta_jax.methods.phases import Recipe
 from dptta_jax.methods.records import Method, Objective
-from dptta_jax.methods.registry import METHODS, canonical, declared
+from dptta_jax.methods.registry import METHODS, canonical, declared, reads_facts
 
 Stored = Mapping[str, Any]  # a resolved config by dotted name, with `ResolvedRecipe.stored()`
 _OF_GRADIENTS = (*LIMITS, "tuning_rates", "tuning_data", "diagnostics", "pull", "adapts", "backward_tokens")
@@ -38,13 +40,14 @@ class Setup:
     Attributes:
         stream: None in an `Adapter`.
         public: `public(config)` gives the images that its `public_data` names.
+        class_index: of all the model's classes; None for a user's own `predict`.
     """
 
     classifier: Classifier
     stream: Stream | None = None
     own: Own = None
     public: Callable[[Config], Batches | None] = lambda config: None
-    class_names: tuple[str, ...] | None = None
+    class_index: ClassIndex | None = None
 
 
 def resolve(given: Config, setup: Setup, began: Stored | None = None) -> ResolvedRecipe:
@@ -52,8 +55,9 @@ def resolve(given: Config, setup: Setup, began: Stored | None = None) -> Resolve
     config = given if setup.own else given.updated({"method.name": canonical(given.method.name)})
     if config.public_data is None and is_demo(config.data.source):
         config = config.updated({"public_data": "demo:public"})
-    version = _version(config, setup.own, began)
-    facts = _facts(config, setup, version)
+    if setup.own or config.mode == "source" or not reads_facts(config.method.name):
+        config = config.updated({"class_mix": UNKNOWN})
+    facts = _facts(config, setup, _version(config, setup.own, began), _class_shares(config, setup))
     phases = phases_for(config, setup.classifier.num_classes, facts, setup.own)
     config = _with_fields_of(phases, config, facts)
     objective = with_options(phases.method, config).objective if phases.method else None
@@ -75,7 +79,8 @@ def resolve(given: Config, setup: Setup, began: Stored | None = None) -> Resolve
 
 def reopened(config: Config, setup: Setup, stored: Stored, privacy: dict[str, Any] | None) -> ResolvedRecipe:
     """From a config that was resolved before."""
-    facts = _facts(config, setup, _version(config, setup.own, stored))
+    shares = stored.get("class_shares")  # the file that they came from may be gone
+    facts = _facts(config, setup, _version(config, setup.own, stored), shares and tuple(shares))
     recipe = _resolved(config, setup, facts, privacy, StepChoice(**stored["choice"]))
     if recipe.stored()["phases"] != stored["phases"]:
         raise UserError(f"The phases of {config.method.name} are not those that were saved. Give the same recipe.")
@@ -86,9 +91,8 @@ def _resolved(config: Config, setup: Setup, facts: Facts, privacy: Any, choice: 
     recipe = phases_for(config, setup.classifier.num_classes, facts, setup.own)
     recipe = recipe.with_method(with_options(recipe.method, config)) if recipe.method else recipe
     span = _span(recipe, config, setup.stream)
-    return ResolvedRecipe(
-        **vars(recipe), config=config, version=facts.version, privacy=privacy, choice=choice, span=span
-    )
+    stated = vars(recipe) | {"version": facts.version, "class_shares": facts.class_mix}
+    return ResolvedRecipe(**stated, config=config, privacy=privacy, choice=choice, span=span)
 
 
 def _version(config: Config, own: Own, began: Stored | None) -> int:
@@ -98,7 +102,15 @@ def _version(config: Config, own: Own, began: Stored | None) -> int:
     return began["recipe_version"] if began else latest
 
 
-def _facts(config: Config, setup: Setup, version: int) -> Facts:
+def _class_shares(config: Config, setup: Setup) -> tuple[float, ...] | None:
+    if setup.class_index:
+        return class_shares(config.class_mix, setup.class_index, setup.classifier.classes)
+    if config.class_mix != UNKNOWN:
+        raise UserError("class_mix corrects the model's last layer, which a predict of your own hides. Give model=.")
+    return None
+
+
+def _facts(config: Config, setup: Setup, version: int, shares: tuple[float, ...] | None) -> Facts:
     stream, classifier, images, online = setup.stream, setup.classifier, None, True
     if stream:
         episodes = budget.episodes(stream, config.setting)
@@ -106,7 +118,9 @@ def _facts(config: Config, setup: Setup, version: int) -> Facts:
         # A model that is finished on one domain after another suits the last alone.
         online = config.predictions == "online" if config.predictions else len(episodes) < len(stream.starts)
     sigma, has_public = budget.noise_multiplier(config), bool(config.public_data)
-    stated = (images, online, sigma, config.batch_size, has_public, setup.class_names, version)
+    index = setup.class_index
+    names = tuple(index.names[number] for number in classifier.classes or range(index.num_classes)) if index else None
+    stated = (images, online, sigma, config.batch_size, has_public, names, version, shares)
     return Facts(classifier.anatomy, classifier.image, *stated)
 
 

@@ -176,6 +176,8 @@ class Config(Record, frozen=True):
     source_limit: int = option(
         100_000, whole(0), "The most images that the source model predicts too, to compare with. Past it, a sample.",
         PER_TRIAL, OPERATIONAL)
+    class_mix: str = option(
+        "unknown", TEXT, "The classes' rough shares, if public: unknown, even, ok=90,defect=10, or a file.", PER_TRIAL)
     input: InputConfig = InputConfig()
     data: DataConfig = DataConfig()
     method: MethodConfig = MethodConfig()

@@ -81,6 +81,7 @@ class Facts:
         has_public_data: the public images are real ones of the model's own kind, and not synthetic.
         class_names: of the classes in play; None for a `predict` of your own.
         version: of the recipe: its latest, or the one that a stored run or `Adapter` began with.
+        class_mix: the share of each class in play, as the user has stated it; None if it is unknown.
     """
 
     anatomy: Anatomy
@@ -92,6 +93,7 @@ class Facts:
     has_public_data: bool
     class_names: tuple[str, ...] | None = None
     version: int = 1
+    class_mix: tuple[float, ...] | None = None
 
 
 FEW = 16  # images: enough to measure a scale

@@ -92,10 +92,10 @@ class Planner:
         self._readable(stream, model.layout.inputs, given.data.preprocess)
         given = with_fitting_delta(given, stream, self._stored)
         classifier = self._classifier(model, classes)
-        names = tuple(stream.labelling.classes.names[index] for index in classes or range(model.num_classes))
-        recipe = resolve(
-            given, Setup(classifier, stream, None, lambda config: self._batches_for(config, model), names), began
+        setup = Setup(
+            classifier, stream, None, lambda config: self._batches_for(config, model), stream.labelling.classes
         )
+        recipe = resolve(given, setup, began)
         config, public = recipe.config, self.public_stream(recipe.config, model, stream)
         if config.method.name not in METHODS:
             classifier.once(config.method, "dry run", lambda: build.check_queries(classifier, recipe))

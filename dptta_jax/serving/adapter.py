@@ -46,8 +46,8 @@ class Adapter:
         **options: these fields of the command line, without `data.` or `method.`: mode, epsilon, delta,
             noise_multiplier, noise, noise_seed, max_appearances, learning_rate, clip_norm, pull, equaliser, presets,
             public_data, batch_size, seed, dtype, image_size, microbatch, backward_tokens, preprocess, classes,
-            class_names, white_level, architecture, input_mean, input_std, input_resize, and the method's own.
-            `public_data` (or `fisher_data`) may also be a list of public images.
+            class_names, white_level, architecture, input_mean, input_std, input_resize, class_mix (also as a dict),
+            and the method's own. `public_data` (or `fisher_data`) may also be a list of public images.
     """
 
     def __init__(

@@ -28,7 +28,7 @@ Adapts = Callable[[str], bool] | str | Sequence[str]
 _SHARED = (
     "mode", "epsilon", "delta", "noise_multiplier", "noise", "noise_seed", "max_appearances", "learning_rate",
     "clip_norm", "pull", "equaliser", "presets", "public_data", "batch_size", "seed", "dtype", "image_size",
-    "microbatch", "backward_tokens", "architecture",
+    "microbatch", "backward_tokens", "architecture", "class_mix",
 )  # fmt: skip
 _OF_INPUT = {f"input_{name}": f"input.{name}" for name in ("mean", "std", "resize")}
 _OF_DATA = ("preprocess", "classes", "class_names", "white_level")
@@ -86,7 +86,7 @@ def setup_for(source: SourceModel, image: Any, own: Own, public: np.ndarray | No
         stream = build.public_stream(config.public_data, classifier.model, config.batch_size, config.data)
         return build.batches_of(stream, classifier.model, config.data)
 
-    return Setup(classifier, None, own, batches, source.class_names)
+    return Setup(classifier, None, own, batches, source.index)
 
 
 def adapter_recipe(config: Config, setup: Setup) -> ResolvedRecipe:

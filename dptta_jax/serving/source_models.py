@@ -14,7 +14,7 @@ from dptta_jax.config.schema import Config
 from dptta_jax.data.images.decode import OpenImage, as_displayed, decoded_bytes, with_all_bits
 from dptta_jax.data.images.depth import DeepImage, Depth, declared
 from dptta_jax.data.images.preprocess import preprocess
-from dptta_jax.data.labels.classes import SORTED
+from dptta_jax.data.labels.classes import SORTED, ClassIndex
 from dptta_jax.errors import UserError, first_line
 from dptta_jax.models.loading import load_model
 from dptta_jax.models.model import Model
@@ -32,7 +32,7 @@ class CheckpointModel:
     classes: tuple[int, ...] | None
     preprocessing: str
     white_level: int | None
-    names: tuple[str, ...]
+    index: ClassIndex
 
     @classmethod
     def of(cls, config: Config) -> "CheckpointModel":
@@ -42,7 +42,7 @@ class CheckpointModel:
             raise UserError("An Adapter has no folders to sort. Give class_names as a list or a file.")
         index = class_index(model).with_names(data.class_names) if data.class_names else class_index(model)
         classes = None if data.classes is None or data.classes == "all" else index.subset(data.classes)
-        return cls(model, classes, data.preprocess, data.white_level, index.names)
+        return cls(model, classes, data.preprocess, data.white_level, index)
 
     @property
     def params(self) -> PyTree:
@@ -55,7 +55,7 @@ class CheckpointModel:
     @property
     def class_names(self) -> tuple[str, ...]:
         """Of the classes in play."""
-        return tuple(self.names[index] for index in self.classes or range(len(self.names)))
+        return tuple(self.index.names[number] for number in self.classes or range(self.index.num_classes))
 
     def sha256(self) -> str:
         return self.model.sha256 + self.model.config_sha256
@@ -86,7 +86,7 @@ class CheckpointModel:
 class OwnModel:
     predict: Predict
     params: PyTree = dataclasses.field(repr=False)
-    class_names = None
+    class_names = index = None
 
     def __post_init__(self) -> None:
         if len(self.adaptable) < len(jax.tree.leaves(self.params)):

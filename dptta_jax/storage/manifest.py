@@ -17,6 +17,7 @@ _HASHED = {
     "weights": "the model's weights have changed",
     "model_config": "the model's config has changed",
     "phases": "the method's phases have changed",
+    "class_shares": "the shares of class_mix have changed",
     "code": "the method's file has changed",
     "data": "the data has changed (files, labels or content)",
 }
