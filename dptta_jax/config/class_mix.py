@@ -72,10 +72,9 @@ def _in_file(path: Path) -> Pairs:
     text = "\n".join(re.sub(rf": +({_NUMBER} ?%?)$", "\t\\1", line) for line in lines)
     separator = find_separator(text, lambda cells: len(cells) > 1 and bool(_SHARE.fullmatch(cells[1])))
     rows = [[cell for cell in cells if cell] for _, cells in split_rows(text, separator)]
-    if len(rows) == 2 and len(rows[0]) == len(rows[1]) and not _SHARE.fullmatch(rows[0][-1]):
-        if all(map(_SHARE.fullmatch, rows[1])):  # the names in one row, and the shares under them
-            return list(zip(*rows, strict=True))
-    rows = rows[bool(rows) and not _SHARE.fullmatch(rows[0][-1]) :]  # without a heading
+    heading = rows.pop(0) if rows and not _SHARE.fullmatch(rows[0][-1]) else []
+    if len(rows) == 1 and len(rows[0]) == len(heading) and all(map(_SHARE.fullmatch, rows[0])):
+        return list(zip(heading, rows[0], strict=True))  # the names in one row, and the shares under them
     if odd := [row for row in rows if len(row) != 2] if rows else [[]]:
         raise UserError(f"Each line must have a class and its share, and one has {listed(odd[0]) or 'nothing'}.")
     return [(name, share) for name, share in rows]

@@ -42,9 +42,9 @@ class Night:
         self._state, self._given = state, (given := settings.completed(given, listed))
         self._settings = settings.settings_of(given, listed)
         self._saved = settings.saved_in(state, self._settings)
-        data, names = given.data, listed.stream.labelling.classes.names
+        data, index = given.data, listed.stream.labelling.classes
         self._source = CheckpointModel(
-            listed.model, listed.classifier.classes, data.preprocess, data.white_level, names
+            listed.model, listed.classifier.classes, data.preprocess, data.white_level, index
         )
         self._setup = setup_for(self._source, None, None)
         recipe = settings.lasting_recipe(given, listed, self._setup, self._saved)
