@@ -26,7 +26,7 @@ def assess(
     piled_up_noise: float | None,
     finite: bool = True,
     rollbacks: int = 0,
-    mix: np.ndarray | None = None,
+    mix: Sequence[float] | None = None,
     names: Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """`mix` is each class's share of the images, where labels or the user tell it."""

@@ -36,7 +36,9 @@ def health_of(trial: Trial, tally: Tally, finite: bool, rollbacks: int) -> dict[
         source, known = tally.source.at(slots), labels[slots][labels[slots] != NO_LABEL]
         sample = Sample(tally.adapted.predicted[slots].clip(0), source.predicted.clip(0), source.confidence)
         # A few labels may have been picked by class, so they tell the mix only where most images have one.
-        mix = np.bincount(known, minlength=len(trial.names)) / len(known) if 2 * len(known) > len(slots) else None
+        mix = trial.recipe.class_shares
+        if 2 * len(known) > len(slots):
+            mix = tuple(np.bincount(known, minlength=len(trial.names)) / len(known))
         one = assess(sample, trial.recipe.piled_up_noise(len(episode)), finite, rollbacks, mix, trial.names)
         found.append(one | {"reasons": [where + reason for reason in one["reasons"]]})
     shown = ([one for one in found if one["reasons"]] or found)[-1]

@@ -126,7 +126,7 @@ class Adapter:
     def health(self) -> dict[str, Any]:
         """As in `results.json`, from a sample of the latest images. It needs no labels, and is not private."""
         if session := self._model.session:
-            return session.health(session.calls.current())
+            return session.health(session.calls.current(), self._model.source.class_names)
         return assess(NO_SAMPLE, 0.0)
 
     @property

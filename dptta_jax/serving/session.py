@@ -1,6 +1,7 @@
 """An `Adapter`'s engine and state on the devices, once the shape of its images is known."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -109,9 +110,11 @@ class Session:
         at = state.at._replace(filled=state.at.filled - state.pending)
         return storing.released_arrays(state._replace(at=at)) | named_leaves(jax.device_get(self._lasting))
 
-    def health(self, now: AdapterState) -> dict[str, Any]:
+    def health(self, now: AdapterState, names: Sequence[str] | None) -> dict[str, Any]:
         finite, gradient = all(np.isfinite(one).all() for one in self.tensors(now).values()), now.at.state.gradient
-        return assess(now.sample, self.piled_up_noise(now), finite, rollbacks_of(gradient and gradient.learner.watch))
+        rollbacks = rollbacks_of(gradient and gradient.learner.watch)
+        names = names or [str(number) for number in range(self.classifier.num_classes)]
+        return assess(now.sample, self.piled_up_noise(now), finite, rollbacks, self._recipe.class_shares, names)
 
     def piled_up_noise(self, now: AdapterState) -> float:
         """That of earlier noise epochs is independent of this one's, and fades with the pull."""

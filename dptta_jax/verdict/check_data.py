@@ -138,5 +138,5 @@ def _without(stream: Stream, slots: np.ndarray) -> Stream:
     """The others close up, so that a few labels in a large folder take few batches."""
     kept, size = ~slots & (stream.visit != PADDING), stream.visit.shape[1]
     visit, item = (np.append(one[kept], [PADDING] * (-kept.sum() % size)) for one in (stream.visit, stream.item))
-    visit, item = (one.astype(np.int32).reshape(-1, size) for one in (visit, item.clip(0)))
-    return Stream(stream.visits, visit, item, (0,))
+    rows = np.stack([visit, item.clip(0)]).astype(np.int32).reshape(2, -1, size)
+    return Stream(stream.visits, rows[0], rows[1], (0,))

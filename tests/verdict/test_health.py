@@ -78,7 +78,7 @@ def poured(source_share, share, classes=7, length=128):
     ],
 )
 def test_one_class_taking_over_warns_and_a_skewed_stream_does_not(source_share, share, classes, expected, status):
-    mix = expected and np.array([expected, *[(1 - expected) / (classes - 1)] * (classes - 1)])
+    mix = expected and [expected, *[(1 - expected) / (classes - 1)] * (classes - 1)]
     found = assess(poured(source_share, share, classes), 0.01, mix=mix, names=["dog", *"bcdefg"][:classes])
     assert found["status"] == status and found["largest_class"] == "dog"
     assert all("are dog" in reason for reason in found["reasons"])

@@ -1,5 +1,6 @@
 """The verdict of whole runs: the source model's pass, and `check_data`."""
 
+import dataclasses
 import os
 import shutil
 import signal
@@ -14,7 +15,11 @@ from dptta_jax.engine.forward import Forward
 from dptta_jax.health import sampling
 from dptta_jax.models.loading import load_model
 from dptta_jax.running import source_pass
+from dptta_jax.running.checkup import health_of
+from dptta_jax.running.predictions import Tally
 from dptta_jax.running.stopping import Stopped
+from dptta_jax.verdict.answers import Answers
+from dptta_jax.verdict.check_data import groups_of
 from tests import helpers
 from tests.helpers import rows, run
 
@@ -132,3 +137,29 @@ def test_check_data_with_nothing_to_check_is_refused(tmp_path, fields, check):
         with pytest.raises(UserError, match=message):
             run(tmp_path / "run", fields | given)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("labels", "shares", "expected"),
+    [
+        ("none", None, None),
+        ("none", (0.97, 0, 0, 0.03), 0.97),
+        ("none", (0.5, 0.5, 0, 0), 0.5),
+        ("auto", (1, 0, 0, 0), 0.25),
+    ],
+)
+def test_health_expects_the_labels_mix_or_else_the_stated_one(fields, labels, shares, expected):
+    trial = helpers.plan(fields | {"data.labels": labels})
+    trial = dataclasses.replace(trial, recipe=dataclasses.replace(trial.recipe, class_shares=shares))
+    every, ants = np.ones(48, bool), Answers.of(np.tile([3.0, 0, 0, 0], (48, 1)))
+    found = health_of(trial, Tally(every, every, every, ants, ants), True, 0)
+    assert found["expected_share"] == expected and bool(found["reasons"]) == (expected in (0.25, 0.5))
+
+
+def test_the_images_of_one_id_are_one_observation(tmp_path, fields):
+    for owner in "ab":
+        helpers.write_class_folders(tmp_path / owner, 4, seed=ord(owner))
+    given = fields | {"data.source": tmp_path, "data.shuffle": False}
+    assert len(set(groups_of(helpers.plan(given).stream))) == 8
+    by_owner = helpers.plan(given | {"data.ids": "folder", "max_appearances": 4})
+    assert groups_of(by_owner.stream).tolist() == [0] * 4 + [1] * 4
