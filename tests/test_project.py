@@ -12,6 +12,8 @@ import pytest
 import dptta_jax
 from dptta_jax import audit
 from dptta_jax.adapt.modes import MODES
+from dptta_jax.config.options import Role
+from dptta_jax.config.schema import Config
 from dptta_jax.data.catalog import CORRUPTIONS, TUNING_CORRUPTIONS
 from tests import helpers
 from tests.helpers import ROOT
@@ -94,6 +96,13 @@ def test_documented_runs_finish_and_the_other_commands_are_accepted(
     if module == "dptta_jax.main" and "--dry_run" not in words:
         [results] = tmp_path.rglob("results.json")
         assert helpers.results(results.parent)["status"] == "finished"
+
+
+def test_the_manual_lists_the_fields_that_may_differ_on_a_resume_and_every_part_of_the_package():
+    [sentence] = re.findall(r"may differ on a resume: (.*?`)\.", (ROOT / "docs/running.md").read_text(), re.DOTALL)
+    assert set(re.findall(r"`(\w+)`", sentence)) == set(Config.fields_with(Role.OPERATIONAL))
+    parts = re.findall(r"`(\w+)(?:/|\.py)`", (ROOT / "docs/layout.md").read_text())
+    assert set().union(*LAYERS) - {"__init__"} <= set(parts)
 
 
 def test_the_recipe_in_the_manual_is_the_example():
