@@ -12,12 +12,17 @@ from worker import CLIP_NORM, LEARNING_RATE, NOISE_MULTIPLIER, Case, Side, serve
 class NormForEachImage(torch.nn.Module):
     """Its `weight` and `bias` are [images, 1, width], and come with each call."""
 
-    def __init__(self, norm: torch.nn.LayerNorm) -> None:
+    def __init__(self, norm: torch.nn.LayerNorm | torch.nn.BatchNorm2d) -> None:
         super().__init__()
         self.weight, self.bias, self.eps = norm.weight, norm.bias, norm.eps
+        self.mean, self.variance = getattr(norm, "running_mean", None), getattr(norm, "running_var", None)
+        self.activation = getattr(norm, "act", torch.nn.Identity())  # timm joins it to a BatchNorm
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.layer_norm(x, x.shape[-1:], eps=self.eps) * self.weight + self.bias
+        if self.mean is None:
+            return torch.nn.functional.layer_norm(x, x.shape[-1:], eps=self.eps) * self.weight + self.bias
+        x = torch.nn.functional.batch_norm(x, self.mean, self.variance, eps=self.eps)
+        return self.activation((x * self.weight.mT[..., None] + self.bias.mT[..., None]).to(x.dtype))
 
 
 class CompiledPeer:

@@ -14,7 +14,7 @@ from dptta_jax.classifier import Classifier
 from dptta_jax.cli.process import set_up_process
 from dptta_jax.config.schema import Config
 from dptta_jax.devices.mesh import REPLICATED, mesh_for, place
-from dptta_jax.devices.programs import put_batch
+from dptta_jax.devices.programs import compile_predict, put_batch
 from dptta_jax.methods.auto.gradient import coarse_to_fine
 from dptta_jax.methods.registry import METHODS
 from dptta_jax.models.loading import load_model
@@ -54,11 +54,23 @@ def prepare(case: Case) -> Side:
         jax.block_until_ready(state)
         return int(runner.get(info.kept).sum())
 
+    predictions = compile_predict(
+        lambda params, image: predict(params, image[None]).logits[0], built.batching.microbatch, mesh
+    )
+
+    def forward() -> int:
+        jax.block_until_ready(
+            [predictions(params, put_batch(images, real, mesh).images) for _ in range(case.steps_a_turn)]
+        )
+        return case.batch_size
+
     def device_peak_mb() -> float | None:
         stats = jax.local_devices()[0].memory_stats()
         return stats["peak_bytes_in_use"] / 2**20 if stats else None
 
-    return Side(turn, lambda: network.tensors(runner.get(state.learner.last_update)[0]), device_peak_mb, seconds)
+    return Side(
+        turn, lambda: network.tensors(runner.get(state.learner.last_update)[0]), device_peak_mb, seconds, forward
+    )
 
 
 if __name__ == "__main__":

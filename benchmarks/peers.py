@@ -21,16 +21,22 @@ def frozen_model(case: Case) -> torch.nn.Module:
     config = json.loads(Path(case.folder, "config.json").read_text())
     # Opacus has its fast per-sample rule for PyTorch's own LayerNorm, and not for timm's subclass.
     norm = functools.partial(torch.nn.LayerNorm, eps=1e-6)
-    model = timm.create_model(config["architecture"], norm_layer=norm, **config["model_args"])
+    model = timm.create_model(
+        config["architecture"], **config["model_args"], **({"norm_layer": norm} if case.is_vit else {})
+    )
     model.load_state_dict(load_file(f"{case.folder}/model.safetensors"))
-    return model.to(DEVICE).requires_grad_(False)
+    return model.to(DEVICE).eval().requires_grad_(False)
 
 
 def adapted_in(model: torch.nn.Module, method: str) -> Tensors:
-    """All norms, or those of the first three quarters of the blocks."""
-    early = "|".join(map(str, range(math.ceil(0.75 * len(model.blocks)))))
-    norms = r".*norm\d?\..*" if method in ("tent", "eata") else rf"blocks\.({early})\.norm\d\..*"
-    return {name: tensor for name, tensor in model.named_parameters() if re.fullmatch(norms, name)}
+    """All norms, or those of the first three quarters of a ViT's blocks."""
+    norms = [
+        name for name, layer in model.named_modules() if isinstance(layer, torch.nn.LayerNorm | torch.nn.BatchNorm2d)
+    ]
+    if method not in ("tent", "eata"):
+        early = "|".join(map(str, range(math.ceil(0.75 * len(model.blocks)))))
+        norms = [name for name in norms if re.match(rf"blocks\.({early})\.", name)]
+    return {f"{name}.{part}": getattr(model.get_submodule(name), part) for name in norms for part in ("weight", "bias")}
 
 
 def precision(case: Case) -> torch.autocast:
@@ -76,13 +82,17 @@ def pixels_of(case: Case) -> torch.Tensor:
     return images.pin_memory() if DEVICE == "cuda" else images
 
 
+def wait() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
 def side_of(case: Case, step: Callable[[torch.Tensor], int], update: Callable[[], Tensors]) -> Side:
     pixels = pixels_of(case)
 
     def turn() -> int:
         kept = [step(pixels) for _ in range(case.steps_a_turn)]
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
+        wait()
         return kept[-1]
 
     return Side(

@@ -1,4 +1,4 @@
-"""Measures speed and memory, against two PyTorch peers, and prints Markdown tables. It needs no network.
+"""Measures speed and memory, against PyTorch, and prints Markdown tables. It needs no network.
 
 pip install '.[peer]'
 python benchmarks/run.py                                # every part
@@ -11,6 +11,7 @@ import sys
 import tempfile
 
 import commands
+import networks
 import processes
 import steps
 from worker import Case
@@ -18,6 +19,7 @@ from worker import Case
 PARTS = {
     part.__name__: part
     for part in (
+        networks.networks,
         steps.private,
         steps.filtered,
         steps.overhead,
@@ -43,7 +45,14 @@ def parse(words: list[str]) -> argparse.Namespace:
         default=steps.PEER_METHODS,
         help="of private and filtered; one that the peers lack is timed alone",
     )
-    parser.add_argument("--architecture", default=_VIT_B16)
+    for name, known in (("networks", (*networks.NETWORKS, "vit:bfloat16")), ("peers", networks.PEERS)):
+        parser.add_argument(
+            f"--{name}",
+            type=lambda text: text.split(","),
+            default=known,
+            help=f"of the part networks: {','.join(known)}",
+        )
+    parser.add_argument("--architecture", default=_VIT_B16, help="of the other parts; the peers there need a ViT")
     parser.add_argument("--image_size", type=int, help="default: 224, and 112 for the part serving")
     parser.add_argument("--batch_size", type=int, default=64)
     parser.add_argument("--stream_batches", type=int, help="of the part files (default: 5 on a CPU, else 1,000)")
@@ -57,8 +66,13 @@ def parse(words: list[str]) -> argparse.Namespace:
     flags = parser.parse_args(words)
     if unknown := set(flags.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)}; choose from {', '.join(PARTS)}")
+    if unknown := {word.partition(":")[0] for word in (*flags.networks, *flags.peers)} - {
+        *networks.NETWORKS,
+        *networks.PEERS,
+    }:
+        parser.error(f"there is no network or peer {min(unknown)}")
     if flags.tiny:
-        vars(flags).update(image_size=32, batch_size=4, repeats=1, stream_batches=4)
+        vars(flags).update(networks=["vit"], image_size=32, batch_size=4, repeats=1, stream_batches=4)
     flags.is_vit_b16 = flags.architecture == _VIT_B16 and flags.image_size in (None, 224)
     return flags
 
@@ -66,9 +80,10 @@ def parse(words: list[str]) -> argparse.Namespace:
 def main(words: list[str]) -> None:
     flags = parse(words)
     with tempfile.TemporaryDirectory() as folder:
-        model = (flags.architecture, flags.image_size or 224, _TINY_MODEL if flags.tiny else {})
+        is_read = not flags.tiny and flags.parts != ["networks"]  # that part writes its own
+        model = (flags.architecture, flags.image_size or 224, {}) if is_read else (_VIT_B16, 32, _TINY_MODEL)
         backend = processes.probe("write_workload", folder, *model, flags.batch_size)
-        on_cpu = backend == "cpu"
+        flags.on_cpu = on_cpu = backend == "cpu"
         # On a CPU a step takes most of a minute, against which the first one's lazy set-up is small.
         flags.warm_ups, flags.search_batch = (0, 16) if on_cpu else (1, flags.batch_size)
         flags.repeats = flags.repeats or (3 if on_cpu else 5)
@@ -78,7 +93,11 @@ def main(words: list[str]) -> None:
         flags.one_at_a_time = backend == "tpu"  # only one process can hold a TPU
         flags.no_peer |= backend == "tpu"
         name = "a toy model" if flags.tiny else f"{flags.architecture} at {model[1]} pixels"
-        print(f"{name}, batch {flags.batch_size}, {flags.dtype}, on {backend}. Times: median (range).")
+        if flags.parts != ["networks"]:
+            print(
+                f"{name}, batch {flags.batch_size}, {flags.dtype}, on {backend}. Times: median (range).",
+                file=sys.stderr,
+            )
         for name in flags.parts or PARTS:
             for number, row in enumerate(PARTS[name](flags, base)):
                 line = f"| {' | '.join(row)} |"

@@ -38,7 +38,7 @@ def filtered(flags: argparse.Namespace, base: Case) -> Rows:
 def overhead(flags: argparse.Namespace, base: Case) -> Rows:
     cases = {"plain": base._replace(mode="plain"), "dp": base, "dp, correlated": base._replace(noise="correlated")}
     rate = processes.probe("matmul_rate", base.dtype, flags.matmul_size)
-    measured = measure(flags, list(cases.values()))
+    measured = measure(flags, list(cases.values()), warm_ups=not flags.is_vit_b16)
     rate = (rate + processes.probe("matmul_rate", base.dtype, flags.matmul_size)) / 2
     yield ["our Tent", "ms", "against plain", f"share of the matmul rate, {rate:,.0f} GFLOP/s"]
     for name, found in zip(cases, measured, strict=True):
@@ -69,7 +69,7 @@ def serving(flags: argparse.Namespace, base: Case) -> Rows:
     times = processes.probe("call_times", base._asdict(), size, flags.repeats)
     slowest, median = max(times["single"]), statistics.median(times["single"])
     singles, whole = (sum(times[name]) / flags.repeats for name in ("single", "whole"))
-    yield [f"Adapter in dp, at {size} pixels", "ms", "against, ms", "ratio"]
+    yield [f"Adapter in dp: `{flags.architecture}`, {size} pixels", "ms", "against, ms", "ratio"]
     for name, one, other in (
         ("one image a call: the slowest call against the median", slowest, median),
         (f"{count} single calls against one call of {count}", singles, whole),
@@ -77,11 +77,18 @@ def serving(flags: argparse.Namespace, base: Case) -> Rows:
         yield [name, f"{one:,.1f}", f"{other:,.1f}", f"{one / other:.2f} ×"]
 
 
-def measure(flags: argparse.Namespace, ours: list[Case], peers: Sequence[tuple[str, Case]] = ()) -> list[Measured]:
+def measure(
+    flags: argparse.Namespace, ours: list[Case], peers: Sequence[tuple[str, Case]] = (), warm_ups: int = 0
+) -> list[Measured]:
     sides = [(sys.executable, "ours.py", case) for case in ours] + [(flags.peer_python, *peer) for peer in peers]
-    if flags.one_at_a_time:
-        return [in_turns([side], flags.repeats, flags.warm_ups)[0] for side in sides]
-    return in_turns(sides, flags.repeats, flags.warm_ups)
+    groups = [[side] for side in sides] if flags.one_at_a_time else [sides]
+    return [found for group in groups for found in in_turns(group, flags.repeats, max(warm_ups, flags.warm_ups))]
+
+
+def check_same_update(ours: Measured, peer: Measured, case: Case, name: str) -> float:
+    if not (distance := ours.distance_to(peer)) < (1e-3 if case.dtype == "float32" else 0.2):
+        sys.exit(f"Error: our update and the peer's ({name}) differ by {distance:.1e} for {case.method}, {case.mode}.")
+    return distance
 
 
 def _against(flags: argparse.Namespace, case: Case, splits: list[tuple[str, int | None]]) -> Rows:
@@ -91,8 +98,7 @@ def _against(flags: argparse.Namespace, case: Case, splits: list[tuple[str, int 
     yield [title, "ours", *_costs(ours), "", ""]
     for (script, size), peer in zip(splits, peers, strict=True):
         name = script.removesuffix("_peer.py") + (f", in {size}s" if size else "")
-        if not (distance := ours.distance_to(peer)) < (1e-3 if case.dtype == "float32" else 0.2):
-            sys.exit(f"Error: our update and the peer's ({name}) differ by {distance:.1e} in {title}.")
+        distance = check_same_update(ours, peer, case, name)
         bold = "**" * (peer is min(peers, key=lambda other: other.median))
         yield ["", name, *_costs(peer), f"{bold}{peer.median / ours.median:.2f} ×{bold}", f"{distance:.0e}"]
 

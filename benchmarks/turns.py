@@ -17,6 +17,7 @@ class Measured:
     peak_mb: float
     device_peak_mb: float | None
     update: np.ndarray
+    forward_ms: list[float]
 
     @property
     def median(self) -> float:
@@ -39,11 +40,13 @@ def in_turns(sides: list[tuple[str, str, Case]], repeats: int, warm_ups: int) ->
             ready.append(workers[-1]("ready"))
         rounds = [[ask("turn") for ask in workers] for _ in range(warm_ups + repeats)][warm_ups:]
         results, path = [], f"{sides[0][2].folder}/update.npz"
-        for ask, first, steps in zip(workers, ready, zip(*rounds, strict=True), strict=True):
-            memory = ask(path)
+        requests = sides[0][2].with_forward * (warm_ups + repeats)
+        forwards = [[ask("forward") for ask in workers] for _ in range(requests)][warm_ups:]
+        for side, (ask, first) in enumerate(zip(workers, ready, strict=True)):
+            memory, steps = ask(path), [each[side] for each in rounds]
             with np.load(path) as tensors:
-                update = np.concatenate([tensors[name].ravel() for name in sorted(tensors)])
-            results.append(
-                Measured([step["ms"] for step in steps], steps[-1]["kept"], **first, **memory, update=update)
-            )
+                update = np.concatenate([[], *(tensors[name].ravel() for name in sorted(tensors))])
+            forward = [each[side]["ms"] for each in forwards if each[side]]
+            times = [step["ms"] for step in steps]
+            results.append(Measured(times, steps[-1]["kept"], **first, **memory, update=update, forward_ms=forward))
         return results

@@ -5,6 +5,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,11 @@ class Case(NamedTuple):
     noise: str = "independent"
     logit_scale: float = 1.0
     steps_a_turn: int = 1  # with several, the next batch travels while the device works, as in a real run
+    with_forward: bool = False  # to time the forward pass too
+
+    @property
+    def is_vit(self) -> bool:
+        return json.loads(Path(self.folder, "config.json").read_text())["architecture"].startswith("vit")
 
     def images(self) -> np.ndarray:
         return np.array(np.load(f"{self.folder}/images.npy", mmap_mode="r")[: self.batch_size])
@@ -34,15 +40,18 @@ class Side(NamedTuple):
     update: Callable[[], dict[str, np.ndarray]]  # the last Δ, by tensor
     device_peak_mb: Callable[[], float | None]
     compile_seconds: float = 0.0
+    forward: Callable[[], int] | None = None  # a turn of predictions alone
 
 
 def answer(side: Side, case: Case, request: str) -> dict[str, Any]:
-    """`request` is `ready`, `turn`, or the path at which to save Δ."""
+    """`request` is `ready`, `turn`, `forward`, or the path at which to save Δ."""
     if request == "ready":
         return {"compile_seconds": side.compile_seconds}
-    if request == "turn":
+    if request in ("turn", "forward"):
+        if not (turn := side.turn if request == "turn" else side.forward):
+            return {}
         start = time.perf_counter()
-        kept = side.turn()
+        kept = turn()
         return {"ms": 1000 * (time.perf_counter() - start) / case.steps_a_turn, "kept": kept}
     np.savez(request, **side.update())
     return {"peak_mb": peak_memory_mb(), "device_peak_mb": side.device_peak_mb()}

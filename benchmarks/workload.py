@@ -1,4 +1,4 @@
-"""The benchmark's model and images: a ViT with random weights, in timm's layout, so that both sides load the same."""
+"""The benchmark's model and images: a network with random weights, in timm's layout, which all sides load."""
 
 import json
 import math
@@ -19,13 +19,15 @@ FILTER_LEVELS = {"eata": 0.4, "deyo": 0.5}  # of ln K
 def write_model(folder: Path, architecture: str, size: int, model_args: dict[str, int]) -> None:
     preprocessing = {"input_size": [3, size, size], "crop_pct": 0.9, "mean": [0.5] * 3, "std": [0.5] * 3}
     config = {"architecture": architecture, "num_classes": 1000, "pretrained_cfg": preprocessing}
-    config["model_args"] = model_args | {"img_size": size}
+    is_vit = architecture.startswith("vit")
+    config["model_args"] = model_args | ({"img_size": size} if is_vit else {})
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     rng, tensors = np.random.default_rng(0), {}
     for name, leaf in named_leaves(parameter_shapes(load_layout(str(folder)))).items():
-        is_scale = leaf.ndim == 1 and name.endswith("weight")
-        tensors[name] = 0.02 * rng.standard_normal(leaf.shape, np.float32) + np.float32(is_scale)
+        is_scale = leaf.ndim == 1 and name.endswith(("weight", "running_var"))
+        spread = 0.02 if is_vit or leaf.ndim == 1 else math.prod(leaf.shape[1:]) ** -0.5  # so that no signal dies out
+        tensors[name] = np.float32(spread) * rng.standard_normal(leaf.shape, np.float32) + np.float32(is_scale)
     save_file(tensors, folder / "model.safetensors")
 
 

@@ -12,6 +12,7 @@ import pytest
 from tests.helpers import ROOT
 
 ROWS = {
+    "networks": ["`vit_base_patch16_224`, 224 pixels, float32"],
     "private": ["tent"],
     "filtered": ["eata, plain, 2 of 4 kept", "eata, clip, 2 of 4 kept"],
     "overhead": ["plain", "dp", "dp, correlated"],
@@ -41,7 +42,7 @@ def in_this_process(script, monkeypatch):
         return json.loads(json.dumps(getattr(script("probes"), name)(*json.loads(json.dumps(arguments)))))
 
     def prepare(case):
-        key = case._replace(folder="", microbatch=None)
+        key = case._replace(folder="", microbatch=None, with_forward=False)
         return SIDES.get(key) or SIDES.setdefault(key, anew(case))
 
     def worker(python, name, case):

@@ -14,8 +14,10 @@ from safetensors.numpy import load_file, save_file
 
 from dptta_jax import Adapter, UserError, main
 from dptta_jax.config.schema import Config
+from dptta_jax.models.bare import bare_config
 from dptta_jax.models.export import export_model
-from dptta_jax.models.loading import load_model
+from dptta_jax.models.loading import load_layout, load_model
+from dptta_jax.models.torch_files import Contents, Tensor
 from dptta_jax.storage.exports import earlier_stages
 from dptta_jax.trees import named_leaves
 from tests import helpers
@@ -94,7 +96,7 @@ def test_an_export_has_the_keys_that_came_and_opens_as_it_ran(tmp_path, state, c
 
 
 def test_an_exported_file_that_is_named_brings_its_config_and_history(tmp_path, state):
-    model = load(saved(tmp_path / "best.safetensors", state), architecture=NAME, image_size=64)
+    model = load(saved(tmp_path / "best.safetensors", state), architecture=NAME, **{"input.resize": "squash"})
     stage = {"mode": "plain", "method": "tent", "privacy": None}
     export_model(model, {}, None, tmp_path / "out", history={"stages": [stage]})
     (tmp_path / "latest.safetensors").symlink_to(tmp_path / "out/model.safetensors")
@@ -114,10 +116,15 @@ def test_the_shapes_give_the_classes_the_channels_and_the_head(tmp_path, state):
     assert (model.num_classes, model.layout.inputs.shape) == (7, (224, 224, 1))
 
 
-def test_a_name_that_both_libraries_have_is_settled_by_the_keys(tmp_path):
-    for library, first in (("timm", "conv_stem.weight"), ("torchvision", "features.0.0.weight")):
-        with pytest.raises(UserError, match=f"do not fit {library}'s efficientnet_b0"):
-            load(saved(tmp_path / "a.pt", {first: np.ones((32, 3, 3, 3))}), architecture="efficientnet_b0")
+@pytest.mark.parametrize(("library", "first"), [("timm", "conv_stem.weight"), ("torchvision", "features.0.0.weight")])
+def test_a_name_that_both_libraries_have_is_settled_by_the_keys(library, first):
+    contents = Contents({first: Tensor(Path(), (32, 3, 3, 3), None)})
+    assert bare_config("a.pt", "efficientnet_b0", contents)["library"] == library
+
+
+def test_a_bare_vit_has_the_size_of_its_positions():
+    contents = Contents({"pos_embed": Tensor(Path(), (1, 577, 192), None)})
+    assert bare_config("a.pt", "vit_tiny_patch16_224", contents)["pretrained_cfg"]["input_size"] == [3, 384, 384]
 
 
 @pytest.mark.parametrize(
@@ -176,7 +183,7 @@ def test_the_given_preprocessing_is_used_and_exported(tmp_path, name, fields, be
     assert (inputs.size_before_crop, inputs.shape[:2], inputs.squash) == (before, size, squash)
     assert (inputs.mean, inputs.std) == ((0.1, 0.2, 0.3), (0.5,) * 3)
     export_model(model, {}, None, tmp_path / "out")
-    assert load(tmp_path / "out").layout.inputs == inputs
+    assert load_layout(str(tmp_path / "out")).inputs == inputs
 
 
 @pytest.mark.parametrize(
