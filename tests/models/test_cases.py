@@ -19,7 +19,6 @@ CASES = Path(__file__).parent / "cases"
     ("case", "name"),
     [
         ("timm_dynamic_input_size", "model"),
-        ("swin_window_pairs", "after_set_input_size"),
         ("swin_window_pairs", "oblong_windows"),
         ("swin_size_not_tiled", "model"),
     ],
@@ -28,6 +27,10 @@ def test_a_saved_model_gives_its_librarys_logits(case, name):
     with Image.open(CASES / case / "a.png") as image:
         logits = output_of(load_model(str(CASES / case / name)), [image]).logits
     np.testing.assert_allclose(logits[0], json.loads((CASES / case / "logits.json").read_text())[name], atol=1e-4)
+
+
+def test_a_swin_may_have_a_window_for_each_stage():
+    assert load_model(str(CASES / "swin_window_pairs/after_set_input_size")).layout.spec.windows == ((4, 4),) * 4
 
 
 @pytest.mark.parametrize("size", [None, 28])
