@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dptta_jax.config import budget
+from dptta_jax.config.class_mix import class_shares
 from dptta_jax.config.options import Role
 from dptta_jax.config.recipe import ResolvedRecipe
 from dptta_jax.config.resolve import Setup, reopened
@@ -52,7 +53,8 @@ def completed(given: Config, listed: Trial) -> Config:
 
 def settings_of(given: Config, listed: Trial) -> dict[str, Any]:
     fields = _fixed(given) | {"weights": listed.model.sha256, "model_config": listed.model.config_sha256}
-    return fields | {"code": source_hash(given.method.name)}
+    shares = class_shares(given.class_mix, listed.stream.labelling.classes, listed.classifier.classes)
+    return fields | {"code": source_hash(given.method.name), "class_mix": None, "class_shares": shares and list(shares)}
 
 
 def saved_in(state: Workdir, settings: dict[str, Any]) -> Saved | None:

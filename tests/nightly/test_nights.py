@@ -91,6 +91,7 @@ def test_each_picture_is_learnt_from_once_whatever_happens_to_its_files(tmp_path
 
     refused = [({"epsilon": 3}, "epsilon was 2000.0, and is now 3"), ({"method.keep": False}, "method.keep")]
     refused += [({"model": state / "model"}, "weights have changed"), ({"setting": "episodic"}, "cannot be combined")]
+    refused += [({"class_mix": "even"}, "shares of class_mix")]
     for fields, message in refused:
         with pytest.raises(UserError, match=message):
             tonight(fields)
