@@ -33,8 +33,9 @@ def at_its_fastest(
             times.append((time.perf_counter() - start) / choice[1])
         return min(times)
 
-    sizes = {min(size, case.batch_size) for size in ((2, 8) if peers.DEVICE == "cpu" else (case.batch_size,))}
-    best = min(itertools.product(models, sizes), key=seconds_an_image)
+    sizes = {min(size, case.batch_size) for size in ((2, 8) if peers.DEVICE == "cpu" and not case.is_vit else (64,))}
+    choices = list(itertools.product(models, sizes))
+    best = min(choices, key=seconds_an_image) if len(choices) > 1 else choices[0]
     return lambda pixels: run(*best, pixels)
 
 

@@ -18,12 +18,12 @@ NETWORKS = {
     "efficientnet": ("efficientnet_b0", 224, 16, 4),
     "vit": ("vit_base_patch16_224", 224, 4, 4),
 }
-PEERS = ("eager", "compiled", "opacus")
+PEERS = {"eager": "Eager, not private", "compiled": "Compiled peer", "opacus": "Opacus"}
 
 
 def networks(flags: argparse.Namespace, base: Case) -> Rows:
     """In brackets is our speed as a multiple of the peer's."""
-    yield ["ms an image", "DP-Tent", "Eager, not private", "Compiled peer", "Opacus", "Forward", "Eager forward"]
+    yield ["ms an image", "DP-Tent", *map(PEERS.__getitem__, flags.peers), "Forward", "Eager forward"]
     for word in flags.networks:
         name, _, dtype = word.partition(":")
         architecture, size, count, microbatch = NETWORKS[name]
@@ -40,7 +40,7 @@ def networks(flags: argparse.Namespace, base: Case) -> Rows:
         found = dict(zip(peers, others, strict=True))
         for peer in found.keys() - {"eager"}:
             check_same_update(ours, found[peer], case, peer)
-        steps = [found[peer].ms if peer in found else [] for peer in PEERS]
+        steps = [found[peer].ms if peer in found else [] for peer in flags.peers]
         cells = [_cell(case, ours.ms), *(_cell(case, times, ours.ms) for times in steps), _cell(case, ours.forward_ms)]
         cells.append(_cell(case, found["eager"].forward_ms if "eager" in found else [], ours.forward_ms))
         spread = max(max(side.ms) / side.median for side in (ours, *others)) - 1

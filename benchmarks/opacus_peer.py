@@ -11,7 +11,7 @@ from worker import CLIP_NORM, LEARNING_RATE, NOISE_MULTIPLIER, Case, Side, serve
 
 class OpacusPeer:
     def __init__(self, case: Case) -> None:
-        self.case, model = case, peers.frozen_model(case)
+        self.case, model = case, peers.frozen_model(case).train()  # or its hooks record nothing
         self.adapted = {name: p.requires_grad_() for name, p in peers.adapted_in(model, case.method).items()}
         self.model, self.optimizer = model, torch.optim.SGD(self.adapted.values(), LEARNING_RATE, momentum=0.9)
         if case.mode != "plain":

@@ -66,10 +66,8 @@ def parse(words: list[str]) -> argparse.Namespace:
     flags = parser.parse_args(words)
     if unknown := set(flags.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)}; choose from {', '.join(PARTS)}")
-    if unknown := {word.partition(":")[0] for word in (*flags.networks, *flags.peers)} - {
-        *networks.NETWORKS,
-        *networks.PEERS,
-    }:
+    named = {word.partition(":")[0] for word in flags.networks}
+    if unknown := named - set(networks.NETWORKS) or set(flags.peers) - set(networks.PEERS):
         parser.error(f"there is no network or peer {min(unknown)}")
     if flags.tiny:
         vars(flags).update(networks=["vit"], image_size=32, batch_size=4, repeats=1, stream_batches=4)

@@ -37,18 +37,12 @@ def filtered(flags: argparse.Namespace, base: Case) -> Rows:
 
 def overhead(flags: argparse.Namespace, base: Case) -> Rows:
     cases = {"plain": base._replace(mode="plain"), "dp": base, "dp, correlated": base._replace(noise="correlated")}
-    rate = processes.probe("matmul_rate", base.dtype, flags.matmul_size)
     measured = measure(flags, list(cases.values()), warm_ups=not flags.is_vit_b16)
-    rate = (rate + processes.probe("matmul_rate", base.dtype, flags.matmul_size)) / 2
-    yield ["our Tent", "ms", "against plain", f"share of the matmul rate, {rate:,.0f} GFLOP/s"]
+    rate = processes.probe("matmul_rate", base.dtype, flags.matmul_size) if flags.is_vit_b16 or flags.tiny else None
+    yield ["our Tent", "ms", "against plain", *([f"share of the matmul rate, {rate:,.0f} GFLOP/s"] if rate else [])]
     for name, found in zip(cases, measured, strict=True):
-        share = DP_TENT_GFLOP * base.batch_size / found.median * 1000 / rate
-        yield [
-            name,
-            str(found),
-            f"{found.median / measured[0].median:.3f} ×",
-            f"{share:.0%}" if flags.is_vit_b16 else "",
-        ]
+        share = [f"{DP_TENT_GFLOP * base.batch_size / found.median * 1000 / rate:.0%}"] if rate else []
+        yield [name, str(found), f"{found.median / measured[0].median:.3f} ×", *share]
 
 
 def kernels(flags: argparse.Namespace, base: Case) -> Rows:

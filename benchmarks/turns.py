@@ -34,10 +34,8 @@ class Measured:
 def in_turns(sides: list[tuple[str, str, Case]], repeats: int, warm_ups: int) -> list[Measured]:
     """Each side is a Python, a script and its case."""
     with contextlib.ExitStack() as stack:
-        workers, ready = [], []
-        for side in sides:
-            workers.append(stack.enter_context(processes.worker(*side)))
-            ready.append(workers[-1]("ready"))
+        workers = [stack.enter_context(processes.worker(*side)) for side in sides]
+        ready = [ask("ready") for ask in workers]
         rounds = [[ask("turn") for ask in workers] for _ in range(warm_ups + repeats)][warm_ups:]
         results, path = [], f"{sides[0][2].folder}/update.npz"
         requests = sides[0][2].with_forward * (warm_ups + repeats)

@@ -58,10 +58,10 @@ def answer(side: Side, case: Case, request: str) -> dict[str, Any]:
 
 
 def serve(prepare: Callable[[Case], Side]) -> None:
-    """Answers each line of standard input."""
-    case = Case(**json.loads(sys.argv[1]))
-    side = prepare(case)
+    """Answers each line of standard input. It waits for the first, so that no two sides compile at once."""
+    case, side = Case(**json.loads(sys.argv[1])), None
     for line in sys.stdin:
+        side = side or prepare(case)
         print(json.dumps(answer(side, case, line.strip())), flush=True)
 
 

@@ -74,7 +74,7 @@ def call_block(parent: nn.Module, name: str, block: nn.Module, x: jax.Array) -> 
     """
     if parent.is_initializing():
         parent.put_variable("params", name, _init_block(block, parent.make_rng("params"), x))
-    params = parent.get_variable("params", name)
+    params: Any = parent.get_variable("params", name)
     if not parent.is_mutable_collection(_RECORDS):
         return _apply_block(block, params, x)
     y, records = _record_block(block, params, x)

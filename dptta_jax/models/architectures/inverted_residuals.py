@@ -135,7 +135,7 @@ def as_torchvision(
     for stage, blocks in enumerate(spec.stages):
         for index, block in enumerate(blocks):
             ours, theirs, convs = f"blocks.{stage}.{index}", place(stage, index), CONVS[block.kind]
-            parts = {}
+            parts: dict[str, str] = {}
             for at, conv in enumerate(convs):
                 is_last, norm = at == len(convs) - 1, f"bn{at + 1}"
                 if is_last and block.squeezed_width:
