@@ -58,7 +58,8 @@ class Night:
         """Gives the saved model, and what happened, which is not private. The caller holds the state's lock."""
         model = AdaptedModel(self._source, self._given, self._setup, self._recipe, self._saved)
         first = {"settings": self._settings, "fewest": self.fewest, "images": 0, "draws": 0, "backlog": {}}
-        nights = model.nights = model.nights or first
+        nights: dict[str, Any] = model.nights or first
+        model.nights = nights
         limit, trial = self._given.max_appearances, self.trial
         backlog = Backlog(model.ledger, limit, nights["backlog"], model.waiting)
         self.trial = dataclasses.replace(trial, check=trial.check and self._never_adapted_on(trial, backlog))

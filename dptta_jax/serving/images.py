@@ -43,7 +43,7 @@ def file_id(image: Any) -> str | None:
 def opened(image: Any, position: int) -> Iterator[Any]:
     """A file as an image, and any other as it is. A fault in it, here or in the block, refuses the whole call."""
     try:
-        found = _open(image) if is_file(image) else image
+        found: Any = _open(image) if is_file(image) else image
         is_ours = found is not image and not isinstance(found, np.ndarray)
         with contextlib.closing(found) if is_ours else contextlib.nullcontext():
             yield found
