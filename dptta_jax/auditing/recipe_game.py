@@ -49,7 +49,7 @@ def play_recipe(recipe: ResolvedRecipe, images: int, runs: int) -> list[np.ndarr
     def worst(phase: Phase) -> Phase:
         part = phase.images and math.ceil(_BATCHES * min(phase.images / images, 1)) * BATCH_SIZE
         work = Query(measure, update, lambda context: ()) if isinstance(phase.work, Query) else descent
-        return dataclasses.replace(phase, work=work, images=part, when=None)
+        return dataclasses.replace(phase, work=work, images=part, when=None, afresh=())
 
     descent = Method(Objective(lambda logits: logits[0], optimizer=optax.identity(), tensors="theta"))
     phases, folder = Recipe(list(map(worst, recipe.phases))), _BATCHES if recipe.config.predictions == "final" else None

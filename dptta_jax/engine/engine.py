@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from dptta_jax.adapt.state import Hyper, Info
+from dptta_jax.adapt.state import Hyper, Info, Learner
 from dptta_jax.engine.gradient import GradientPrograms
 from dptta_jax.engine.queries import Queries, released
 from dptta_jax.engine.schedule import Round, schedule
@@ -41,6 +41,7 @@ class Engine:
         self.recipe, self.forward, self.gradient, self._queries = recipe, queries.forward, gradient, queries
         self._hyper, self._public_images, self._is_online = hyper, public_images, folder is None
         self._rounds = schedule(recipe, self.forward.batch_size, folder)
+        self._source = self.forward.classifier.anatomy.tensors
         self._placed_hyper, self._under = functools.cache(self._hyper_with), functools.lru_cache(2)(self._without_folds)
 
     def start(self, key: np.ndarray, model: Overlay = SOURCE) -> State:
@@ -78,8 +79,9 @@ class Engine:
         With `answer`, it gives their `Info` too, which has the kept model's logits.
         """
         info, pending = None, state.pending + arrivals.slots
+        seen_by = functools.cache(functools.partial(self.forward.seen, arrivals=arrivals))
         if query := self.query_of(state):
-            total = self._queries.summed(query, state, arrivals, self._hyper.seed)
+            total = self._queries.summed(query, state, arrivals, seen_by, self._hyper.seed)
             state = state._replace(total=total + (0 if state.total is None else state.total), pending=pending)
         elif self.gradient and self.round_of(state):
             params, hyper = self._under(state.candidate), self._hyper_of(state)
@@ -92,7 +94,7 @@ class Engine:
                 stepped, info = self.gradient.step(state.gradient, params, hyper, arrivals.load())
                 state = state._replace(gradient=stepped)
         if answer and not self._is_live(state):
-            logits = self.forward.seen(state.kept, arrivals).output.logits
+            logits = seen_by(state.kept).output.logits
             info = info._replace(logits=logits) if info else Info.without_gradients(logits)
         return state._replace(at=state.at._replace(filled=state.at.filled + arrivals.slots)), info
 
@@ -166,32 +168,44 @@ class Engine:
             is_idle = phase.is_check and state.candidate is state.kept
             if is_idle or (phase.when and not phase.when(self.context(state))):
                 state = _advanced(_settled(state, False) if phase.is_check else state, {"outcome": "skipped"})
-            elif isinstance(phase.work, Query):
+                continue
+            state = self._with_candidate(state, {name: self._source[name] for name in phase.afresh})
+            if isinstance(phase.work, Query):
                 state = state._replace(query=self.first_state(phase.work, state))
                 if not phase.work.done(state.query):
                     return state
                 state = self._after_phase(state)
             else:
                 assert self.gradient is not None
+                if phase.carries_on and state.gradient.learner.steps:
+                    return state
                 return state._replace(gradient=self.gradient.starting_from(state.candidate, state.gradient))
         return state._replace(at=state.at._replace(phase=len(phases)))
 
     def _after_phase(self, state: State) -> State:
-        query, candidate = self.query_of(state), state.candidate
+        query, before = self.query_of(state), state.candidate
         if query:
             proposed = self._checked(query.propose(state.query, self.context(state))) if query.propose else {}
         else:
             proposed = jax.device_get(self._learnt(state))
-        source = self.forward.classifier.anatomy.tensors
-        if changed := differing(proposed, {**source, **candidate.tensors}):
-            learner = candidate.learner if query else jax.device_get(state.gradient.learner)
-            state = state._replace(candidate=Overlay(differing({**candidate.tensors, **changed}, source), learner))
+        state = self._with_candidate(state, proposed, None if query else jax.device_get(state.gradient.learner))
         report = _as_json(query.report(state.query)) if query else {}
-        waits = bool(changed or (query and query.keep))
+        waits = state.candidate is not before or bool(query and query.keep)
         ended = _advanced(state, report | {"outcome": "awaiting a check" if waits else "no change"})
-        if query and query.keep:
-            return _settled(ended, bool(query.keep(state.query)))
-        return ended if self._check_follows(state) else _settled(ended, True)
+        if not (query and query.keep):
+            return ended if self._check_follows(state) else _settled(ended, True)
+        if str(verdict := query.keep(state.query)) != "source":
+            return _settled(ended, bool(verdict))
+        gradient = self.gradient.reset(state.gradient) if self.gradient and self._is_online else state.gradient
+        return _settled(ended._replace(kept=SOURCE, gradient=gradient), False)
+
+    def _with_candidate(self, state: State, tensors: Tensors, learner: Learner | None = None) -> State:
+        """With these tensors laid over it. It stays the same object if they change nothing."""
+        candidate = state.candidate
+        if not differing(tensors, {**self._source, **candidate.tensors}):
+            return state
+        laid_over = differing({**candidate.tensors, **tensors}, self._source)
+        return state._replace(candidate=Overlay(laid_over, learner or candidate.learner) if laid_over else SOURCE)
 
     def _check_follows(self, state: State) -> bool:
         return any(phase.is_check for phase in self.recipe.phases[state.at.phase :])
@@ -221,7 +235,7 @@ class Engine:
         return self.gradient.put(self._hyper._replace(noise_multiplier=multiplier).as_arrays())
 
     def _checked(self, tensors: Tensors) -> dict[str, np.ndarray]:
-        source = self.forward.classifier.anatomy.tensors
+        source = self._source
         for name, tensor in tensors.items():
             if name not in source or np.shape(tensor) != np.shape(source[name]):
                 has = f"its shape is {np.shape(source[name])}" if name in source else "the model has none of that name"

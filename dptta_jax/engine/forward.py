@@ -17,7 +17,7 @@ from dptta_jax.classifier import Classifier
 from dptta_jax.devices.mesh import BY_IMAGE, REPLICATED, fetch, place
 from dptta_jax.devices.programs import compile_predict, compile_sharded, put_batch
 from dptta_jax.engine.state import Arrivals, Overlay, differing
-from dptta_jax.methods.inputs import Tensors
+from dptta_jax.methods.inputs import Tensors, is_blank
 from dptta_jax.output import Output
 from dptta_jax.trees import PyTree, map_named
 
@@ -29,7 +29,7 @@ class Seen(NamedTuple):
     """Of a batch."""
 
     output: Output
-    contrast: jax.Array
+    is_blank: jax.Array
     weight: jax.Array
 
 
@@ -51,8 +51,8 @@ class Forward:
         self._backbones: list[_Backbone] = []
 
         def answer(params: PyTree, image: jax.Array) -> tuple[Output, jax.Array]:
-            pixels = image.astype(jnp.float32)
-            return output_of(classifier.predict, params, image), pixels.std(range(min(image.ndim, 2))).mean()
+            blank = is_blank(image) if image.dtype == np.uint8 else image.min() == image.max()
+            return output_of(classifier.predict, params, image), blank
 
         def with_head(change: list[jax.Array], output: Output) -> Output:
             weight, bias = change
@@ -95,8 +95,8 @@ class Forward:
 
     def _computed(self, params: PyTree, arrivals: Arrivals) -> Seen:
         batch = arrivals.load()
-        output, contrast = self._answer(params, batch.images)
-        return Seen(output, contrast, batch.weight)
+        output, blank = self._answer(params, batch.images)
+        return Seen(output, blank, batch.weight)
 
     def _split(self, overlay: Overlay) -> tuple[Tensors, Any]:
         """The overlay without the head, and what it adds to the head, which is linear in the cached features."""

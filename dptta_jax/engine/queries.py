@@ -16,8 +16,8 @@ from dptta_jax.classifier import Classifier
 from dptta_jax.devices.mesh import BY_IMAGE, DATA_AXIS, REPLICATED
 from dptta_jax.devices.microbatch import scan_microbatches
 from dptta_jax.devices.programs import compile_sharded
-from dptta_jax.engine.forward import Forward
-from dptta_jax.engine.state import Arrivals, State
+from dptta_jax.engine.forward import Forward, Seen
+from dptta_jax.engine.state import SOURCE, Arrivals, Overlay, State
 from dptta_jax.errors import UserError
 from dptta_jax.methods.inputs import Tensors
 from dptta_jax.methods.phases import Query
@@ -69,16 +69,18 @@ class Queries:
     def __init__(self, forward: Forward) -> None:
         self.forward, self._compiled = forward, functools.cache(self._compile)
 
-    def summed(self, query: Query, state: State, arrivals: Arrivals, seed: int) -> np.ndarray:
+    def summed(
+        self, query: Query, state: State, arrivals: Arrivals, seen_by: Callable[[Overlay], Seen], seed: int
+    ) -> np.ndarray:
         """Over these images, in units of the clip norm. It is float64, so that a long round adds no rounding."""
         forward, (summed, reads, _) = self.forward, self._program(query, state.query)
-        overlays = {"output": state.candidate, "kept_output": state.kept}
-        seen = {name: forward.seen(overlay, arrivals) for name, overlay in overlays.items() if name in reads}
+        overlays = {"output": state.candidate, "kept_output": state.kept, "source_output": SOURCE}
+        seen = {name: seen_by(overlay) for name, overlay in overlays.items() if name in reads}
         own: dict[str, Any] = {name: found.output for name, found in seen.items()}
         cached = next(iter(seen.values()), None)
-        if "contrast" in reads:
-            cached = cached or forward.seen(state.kept, arrivals)
-            own["contrast"] = cached.contrast
+        if "is_blank" in reads:
+            cached = cached or seen_by(state.kept)
+            own["is_blank"] = cached.is_blank
         if "pixels" in reads:
             own["pixels"] = arrivals.load().images
         if "key" in reads:
@@ -107,7 +109,8 @@ class Queries:
 
         def everything(state: PyTree, params: PyTree, image: jax.Array) -> PyTree:
             output = output_of(classifier.predict, params, image)
-            given = {"pixels": image, "output": output, "kept_output": output, "contrast": jnp.float32(0)}
+            given: dict[str, Any] = dict.fromkeys(("output", "kept_output", "source_output"), output)
+            given |= {"pixels": image, "is_blank": jnp.bool(False)}
             given |= {"params": params, "kept_params": params, "key": jax.random.key(0)}
             measured = measure(state, observation := _Observation(classifier, given))
             reads.update(observation.read)

@@ -9,7 +9,7 @@ import numpy as np
 
 from dptta_jax.adapt.private_step import PrivateState
 from dptta_jax.engine.engine import Engine
-from dptta_jax.engine.state import Cursor, Overlay, State, Tally
+from dptta_jax.engine.state import SOURCE, Cursor, Overlay, State, Tally
 from dptta_jax.errors import UserError
 from dptta_jax.trees import PyTree, map_named, named_leaves
 
@@ -47,7 +47,7 @@ def restored(engine: Engine, fresh: State, arrays: Arrays) -> State:
 
     def overlay(name: str) -> Overlay:
         tensors, learner = (_under(f"phases.{name}.{part}.", arrays) for part in ("tensors", "learner"))
-        return Overlay(tensors, filled(fresh.gradient.learner, learner) if learner else None)
+        return Overlay(tensors, filled(fresh.gradient.learner, learner) if learner else None) if tensors else SOURCE
 
     models = [overlay(name) for name in about["models"]]
     state = state._replace(

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dptta_jax.errors import UserError
-from dptta_jax.methods.inputs import Anatomy, Example, Public
+from dptta_jax.methods.inputs import Anatomy, Example, Public, is_blank
 from dptta_jax.methods.records import Statistic
 
 SHARE = 0.25
@@ -73,7 +73,8 @@ def _init(public: Public) -> Spectrum:
 
 def _measure(example: Example) -> jax.Array:
     spectrum = example.released
-    return log_powers(example.image, spectrum.gains.shape) - spectrum.reference - spectrum.estimate
+    offset = log_powers(example.image, spectrum.gains.shape) - spectrum.reference - spectrum.estimate
+    return offset * ~is_blank(example.image)  # a frame with no power at all says nothing of the camera
 
 
 def _update(correlated: bool, spectrum: Spectrum, offset: jax.Array, noise: jax.Array) -> Spectrum:

@@ -128,10 +128,17 @@ class Public:
         return mean
 
 
+def is_blank(pixels: jax.Array) -> jax.Array:
+    """Whether an image, from 0 to 255, is of one colour; or is black or white but for a sensor's noise."""
+    pixels = pixels.astype(jnp.float32)
+    contrast, is_extreme = pixels.std(range(min(pixels.ndim, 2))).mean(), jnp.abs(pixels.mean() - 127.5) > 119
+    return contrast < jnp.where(is_extreme, 4.0, 0.5)
+
+
 class Observation(Protocol):
     """One image, as a query's `measure` sees it. What it does not read is not computed.
 
-    The two outputs are cached between rounds, also when the head has changed. A query that reads nothing else costs
+    The three outputs are cached between rounds, also when the head has changed. A query that reads nothing else costs
     no further pass through the model.
     """
 
@@ -148,8 +155,12 @@ class Observation(Protocol):
         """The kept model's."""
 
     @property
-    def contrast(self) -> jax.Array:
-        """The standard deviation of the image over its height and width, which is 0 for a blank frame. Cached too."""
+    def source_output(self) -> Output:
+        """The source model's."""
+
+    @property
+    def is_blank(self) -> jax.Array:
+        """Whether it shows nothing, as a black or a white frame does. Cached too."""
 
     @property
     def key(self) -> jax.Array:

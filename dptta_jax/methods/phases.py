@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from dptta_jax.errors import UserError
 from dptta_jax.methods.inputs import Context, Observation, Release, Tensors
@@ -11,6 +11,7 @@ from dptta_jax.privacy.checks import CLIP_NORMS
 from dptta_jax.trees import PyTree
 
 F = TypeVar("F", bound=Callable[..., Any])
+Verdict = bool | Literal["source"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Query:
         init: `init(context)` gives the first state. None: zeros, shaped like a measure.
         propose: `propose(state, context)` gives tensors by name, which are laid over the candidate model.
         keep: `keep(state)` makes the query a check. It says whether the candidate replaces the kept model, or is
-            dropped. A check is skipped when the two are the same.
+            dropped; or with "source", that both go. A check is skipped when the two are the same.
         done: `done(state)` is asked before each round, the first too. True skips the rest, whose budget is not spent.
         report: `report(state)` gives a dict for `results.json`. Its `note`, if it has one, is shown on the screen.
     """
@@ -36,7 +37,7 @@ class Query:
     update: Callable[[PyTree, Release, Context], PyTree] = lambda state, release, context: release.mean
     init: Callable[[Context], PyTree] | None = None
     propose: Callable[[PyTree, Context], Tensors] | None = None
-    keep: Callable[[PyTree], bool] | None = None
+    keep: Callable[[PyTree], Verdict] | None = None
     done: Callable[[PyTree], bool] = lambda state: False
     report: Callable[[PyTree], Mapping[str, Any]] = lambda state: {}
     clip_norm: float = 1.0
@@ -58,6 +59,9 @@ class Phase:
             None is one batch, or for a gradient method that is the only phase, the whole stream.
         name: what the screen and `results.json` call it.
         when: `when(context)` says whether it runs, from what earlier phases released.
+        afresh: the names of tensors that it puts back to the source's in the candidate, before it begins.
+        carries_on: online, a gradient method goes on from where it was, also when a check has dropped what it proposed.
+            Only a verdict of "source" starts it again.
     """
 
     work: Query | Method | Objective
@@ -66,6 +70,8 @@ class Phase:
     images: int | None = None
     name: str = ""
     when: Callable[[Context], bool] | None = None
+    afresh: Sequence[str] = ()
+    carries_on: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.work, Objective):

@@ -1,26 +1,52 @@
-"""`auto`, the recommended recipe."""
+"""`auto`, the recommended recipe. It adapts the model's body, and then its head if the class mix is stated.
+
+The body has BatchNorm's statistics measured, or else takes gradient steps. Each part is followed by a check. Which
+parts run, and on what share of the budget, follows from public facts alone.
+"""
+
+import dataclasses
+import itertools
+import math
 
 import numpy as np
 
 from dptta_jax.errors import UserError
-from dptta_jax.methods import equaliser
+from dptta_jax.methods.auto import body, head
 from dptta_jax.methods.auto.gradient import coarse_to_fine
 from dptta_jax.methods.inputs import Facts
 from dptta_jax.methods.phases import Phase, Recipe, declare
 
+_LEAST_BODY_SHARE = 0.25
 
-@declare(version=1, batch_size=16, noise="correlated")
+
+@declare(version=2, batch_size=16, noise="correlated")
 def auto(num_classes: int, facts: Facts) -> Recipe:
     if facts.image and facts.image.dtype != np.uint8 and not facts.has_public_data:
         raise UserError("auto makes up uint8 pixels to measure the model by, and yours differ. Give public_data.")
-    fields = {"equaliser": _suits_the_equaliser(facts), "predictions": "online"}
-    return Recipe([Phase(coarse_to_fine())], fields)
+    fields = {"equaliser": body.suits_the_equaliser(facts)}
+    if facts.version == 1:
+        return Recipe([Phase(coarse_to_fine())], fields | {"predictions": "online"})
+    if phases := _phases(num_classes, facts):
+        return Recipe(phases, fields)
+    return Recipe([], notes=[_too_few(num_classes, facts)])
 
 
-def _suits_the_equaliser(facts: Facts) -> bool:
-    """It needs a wide stem, and to know the model's own kind of image. Synthetic ones stand for ImageNet's."""
-    anatomy, image = facts.anatomy, facts.image
-    if anatomy.stem is None or image is None:
-        return False
-    is_imagenet = len(anatomy.tensors[f"{anatomy.head}.bias"]) == 1000 and image.shape[2] == 3
-    return equaliser.suits(anatomy.tensors[anatomy.stem].shape, image.shape) and (facts.has_public_data or is_imagenet)
+def _phases(num_classes: int, facts: Facts) -> list[Phase]:
+    if facts.class_mix is None:
+        return body.phases(facts, 1.0)
+    # The head has the first claim: it gains the most for its budget.
+    of_head = head.phases(num_classes, facts)
+    rest = 1 - sum(phase.share for phase in of_head)
+    return (body.phases(facts, rest if of_head else 1.0) if facts.online or rest >= _LEAST_BODY_SHARE else []) + of_head
+
+
+def _too_few(num_classes: int, facts: Facts) -> str:
+    assert facts.images is not None
+    counts = (math.ceil(10 ** (step / 24)) for step in itertools.count(math.ceil(24 * math.log10(facts.images + 1))))
+    rounded = (int(float(f"{count:.2g}")) for count in counts)
+    needed = next(count for count in rounded if _phases(num_classes, dataclasses.replace(facts, images=count)))
+    fewer = " A stated class_mix may need fewer." * (facts.class_mix is None)
+    return (
+        f"{facts.images:,} images are too few to adapt safely at this ε, so the model is left as it is. "
+        f"That takes about {needed:,} images." + fewer * (needed > body.FEWEST_IMAGES + 10)
+    )

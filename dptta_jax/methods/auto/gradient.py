@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 from dptta_jax.methods.entropies import LEAST_MARGIN_SCALE, entropy, margin
-from dptta_jax.methods.inputs import FEW, Example, Public
+from dptta_jax.methods.inputs import FEW, Example, Public, is_blank
 from dptta_jax.methods.records import Method, Objective, Preconditioner, early_norms
 from dptta_jax.output import Output
 
@@ -54,6 +54,8 @@ def coarse_to_fine() -> Method:
 
 def _loss(example: Example) -> jax.Array:
     logits = example.output.logits
+    if example.blank is not None:  # the pixels go from 0 to 255
+        logits = jnp.where(is_blank(example.image), jax.lax.stop_gradient(logits), logits)
     if len(logits) < _MANY_CLASSES:
         return entropy(logits)
     # Its value is the entropy, for the diagnostics. Its gradient is the slope.
