@@ -41,7 +41,7 @@ class Engine:
         self.recipe, self.forward, self.gradient, self._queries = recipe, queries.forward, gradient, queries
         self._hyper, self._public_images, self._is_online = hyper, public_images, folder is None
         self._rounds = schedule(recipe, self.forward.batch_size, folder)
-        self._source = self.forward.classifier.anatomy.tensors
+        self._source, self._folder = self.forward.classifier.anatomy.tensors, folder
         self._placed_hyper, self._under = functools.cache(self._hyper_with), functools.lru_cache(2)(self._without_folds)
 
     def start(self, key: np.ndarray, model: Overlay = SOURCE) -> State:
@@ -79,6 +79,7 @@ class Engine:
         With `answer`, it gives their `Info` too, which has the kept model's logits.
         """
         info, pending = None, state.pending + arrivals.slots
+        arrivals = self.forward.decoded_once(arrivals, self._folder)
         seen_by = functools.cache(functools.partial(self.forward.seen, arrivals=arrivals))
         if query := self.query_of(state):
             total = self._queries.summed(query, state, arrivals, seen_by, self._hyper.seed)

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from dptta_jax.adapt.network import output_of
 from dptta_jax.classifier import Classifier
 from dptta_jax.devices.mesh import BY_IMAGE, REPLICATED, fetch, place
-from dptta_jax.devices.programs import compile_predict, compile_sharded, put_batch
+from dptta_jax.devices.programs import Batch, compile_predict, compile_sharded, put_batch
 from dptta_jax.engine.state import Arrivals, Overlay, differing
 from dptta_jax.methods.inputs import Tensors, is_blank
 from dptta_jax.output import Output
@@ -49,6 +49,7 @@ class Forward:
         self._head = [f"{anatomy.head}.{name}" for name in ("weight", "bias")] if anatomy.head else []
         self._folder: Hashable = None
         self._backbones: list[_Backbone] = []
+        self._batches: dict[int, Batch] = {}
 
         def answer(params: PyTree, image: jax.Array) -> tuple[Output, jax.Array]:
             blank = is_blank(image) if image.dtype == np.uint8 else image.min() == image.max()
@@ -79,6 +80,15 @@ class Forward:
             cache[arrivals.place] = seen
         return seen if head is None else seen._replace(output=self._with_head(head, seen.output))
 
+    def decoded_once(self, arrivals: Arrivals, folder: int | None) -> Arrivals:
+        """With the pixels cached too, if a folder of so many batches fits."""
+        image, place = self.classifier.image, arrivals.place
+        if place is None or not folder or folder * self.batch_size * image.size * image.dtype.itemsize > _MOST_BYTES:
+            return arrivals
+        return arrivals._replace(
+            load=lambda: self._batches.get(place) or self._batches.setdefault(place, arrivals.load())
+        )
+
     def predict(self, images: np.ndarray, tensors: Tensors) -> Any:
         """An `Output` of NumPy arrays, with nothing cached."""
         params, outputs = self.laid_over(tensors), []
@@ -91,7 +101,7 @@ class Forward:
     def cache_for(self, folder: Hashable) -> None:
         """Says whose batches the numbers are from now on. What is cached of another folder goes."""
         if folder != self._folder:
-            self._folder, self._backbones = folder, []
+            self._folder, self._backbones, self._batches = folder, [], {}
 
     def _computed(self, params: PyTree, arrivals: Arrivals) -> Seen:
         batch = arrivals.load()

@@ -89,7 +89,8 @@ def _measure_of(layers: tuple[str, ...]) -> Callable[[Statistics, Observation], 
         def moments(name: str) -> jax.Array:
             values = inputs[name].reshape(-1, inputs[name].shape[-1])
             values -= mean[: values.shape[1]]
-            found = jnp.stack([values.mean(0), jnp.square(values).mean(0)])
+            # On a CPU, XLA sums over a leading axis many times more slowly than it multiplies.
+            found = jnp.stack([jnp.full(len(values), 1 / len(values)) @ power for power in (values, values * values)])
             return jnp.pad(found, ((0, 0), (0, len(mean) - values.shape[1])))
 
         first, second = jax.lax.switch(state.number, [functools.partial(moments, name) for name in layers])
