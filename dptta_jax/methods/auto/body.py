@@ -15,7 +15,8 @@ from dptta_jax.methods.queries.check import check
 FEWEST_IMAGES = 64
 _CHECK = "check"
 _CHECK_PART, _MOST_CHECK_NOISE = 0.22, 0.045
-_ONLINE_CHECK_NOISE = 0.035
+_ONLINE_CHECK_NOISE = 0.012
+_OF_STATISTICS, _OF_STEPS = 0.7, 0.25  # the check's reach: gradient steps change each image's answer far less
 
 _DEPTH = 0.75  # the last layers hold the class mix more than the shift
 _LAYERS_A_PROGRAM, _MOST_PROGRAMS = 5, 6
@@ -36,7 +37,8 @@ def phases(facts: Facts, share: float) -> list[Phase]:
     folder = None if facts.online else facts.images
     if folder and (folder < FEWEST_IMAGES or sigma / math.sqrt(check_share) / folder > _MOST_CHECK_NOISE):
         return []
-    checked = None if folder else max(FEWEST_IMAGES * (3 if layers else 1), math.ceil(sigma / _ONLINE_CHECK_NOISE))
+    reach = _OF_STATISTICS if layers else _OF_STEPS
+    checked = None if folder else math.ceil(max(FEWEST_IMAGES / _OF_STEPS, sigma / _ONLINE_CHECK_NOISE) * reach)
 
     def shifted(tensors: Tensors) -> float:
         first = layers[: math.ceil(len(layers) / 3)]
@@ -47,7 +49,7 @@ def phases(facts: Facts, share: float) -> list[Phase]:
     else:
         images = checked and 2 * checked
         found = [Phase(coarse_to_fine(), 1, share - check_share, images, "gradient", carries_on=not folder)]
-    query = check(facts.class_mix, facts.class_names, shifted, None if layers or folder else _CHECK)
+    query = check(reach, facts.class_mix, facts.class_names, shifted, None if layers or folder else _CHECK)
     return found and [*found, Phase(query, 1, check_share, checked, _CHECK)]
 
 
