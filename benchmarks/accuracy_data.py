@@ -47,7 +47,8 @@ class Cache:
     def model(self, kind: str, name: str, epochs: int, *training: Any) -> str:
         if not (folder := self.folder / f"{kind}-{name}").exists():
             script, images = Path(__file__).with_name("accuracy_models.py"), self.images(f"train-{name}", *training)
-            subprocess.run([self.torch_python, script, kind, str(epochs), images, folder], check=True)
+            # Without -P, the files beside the script would hide libraries of the same names.
+            subprocess.run([self.torch_python, "-P", script, kind, str(epochs), images, folder], check=True)
         return str(folder)
 
 

@@ -1,6 +1,6 @@
 """Trains the own models of `accuracy.py` in PyTorch, as a team would, and saves them as transformers does.
 
-python benchmarks/accuracy_models.py KIND EPOCHS TRAINING.npz FOLDER
+python -P benchmarks/accuracy_models.py KIND EPOCHS TRAINING.npz FOLDER
 """
 
 import sys

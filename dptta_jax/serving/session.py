@@ -30,6 +30,7 @@ from dptta_jax.storage.migrations import with_named_fisher
 from dptta_jax.trees import named_leaves
 
 _MOST_STEPS_PILED = 1_000_000
+_A_LONG_RUN, _MOST_EXCESS, _LEAST_PACE = 4096, 0.25, 0.02
 _PUBLIC = "public_images"
 
 
@@ -59,12 +60,13 @@ class Session:
         )
 
         now = AdapterState(Position(self.engine.start(recipe.noise_key(epoch))))
-        self._noise_before, self._steps_before = 0.0, 0
+        self._noise_before, self._steps_before, self._pace = 0.0, 0, 1.0
         if saved:
             state, counts = storing.restored(self.engine, now.at.state, saved.arrays), saved.about["counts"]
             state = state._replace(at=state.at._replace(steps=counts["steps"]))
-            now = AdapterState(Position(state), counts["images"], counts["repeats"])
-            self._noise_before, self._steps_before = saved.about["piled_up_noise"], _gradient_steps(now)
+            self._noise_before = saved.about["piled_up_noise"]
+            now = AdapterState(Position(self._slowed(state)), counts["images"], counts["repeats"])
+            self._steps_before = _gradient_steps(now)
         self.feeder = Feeder(self.engine)
         self.calls = CallQueue(self.feeder, now, ledger, config.max_appearances, self._rekeyed)
 
@@ -83,7 +85,7 @@ class Session:
             return self.calls.without_pending(now)._replace(at=at, sample=NO_SAMPLE)
 
         self.calls.change(at_the_source)
-        self._noise_before, self._steps_before = 0.0, 0
+        self._noise_before, self._steps_before, self._pace = 0.0, 0, 1.0
 
     @property
     def kept(self) -> Overlay:
@@ -120,7 +122,20 @@ class Session:
         """That of earlier noise epochs is independent of this one's, and fades with the pull."""
         steps = min(max(0, _gradient_steps(now) - self._steps_before), _MOST_STEPS_PILED)
         pull = self._recipe.method.objective.pull if self._recipe.method else 0.0
-        return math.hypot(self._recipe.piled_up_noise(steps), self._noise_before * (1 - pull) ** steps)
+        return math.hypot(self._pace * self._recipe.piled_up_noise(steps), self._noise_before * (1 - pull) ** steps)
+
+    def _slowed(self, state: State) -> State:
+        """η was chosen for noise that goes on cancelling, which a restore ends. So a guarded method's steps shrink
+        while more noise has piled up than an unbroken run would have.
+        """
+        learner = state.gradient.learner if state.gradient else None
+        if not (learner and learner.watch and self.engine.gradient and self._noise_before):
+            return state
+        excess = self._noise_before / (self._recipe.piled_up_noise(_A_LONG_RUN) + 1e-30) - 1
+        most = float(learner.watch.pace) if learner.watch.rollbacks else 1.0
+        self._pace = min(max(1 - excess / _MOST_EXCESS, _LEAST_PACE), most)
+        watch = learner.watch._replace(pace=self.engine.gradient.put(np.float32(self._pace)))
+        return state._replace(gradient=state.gradient._replace(learner=learner._replace(watch=watch)))
 
     def _flushed(self, now: AdapterState) -> AdapterState:
         return now._replace(at=self.feeder.flush(now.at))

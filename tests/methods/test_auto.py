@@ -10,6 +10,7 @@ from dptta_jax.adapt import guard
 from dptta_jax.adapt.adaptation import Current
 from dptta_jax.classifier import Classifier
 from dptta_jax.methods.auto.gradient import Calibration, Tiers, coarse_to_fine, shares, slope
+from dptta_jax.methods.queries import check
 from dptta_jax.methods.records import Method
 from dptta_jax.models.loading import load_model
 from tests import helpers
@@ -112,11 +113,13 @@ def test_it_has_the_equaliser_where_the_models_kind_of_image_is_known(tmp_path, 
     assert recipe.config.equaliser is expected and bool(recipe.method.objective.parts) is expected
 
 
-def test_an_adapter_needs_only_epsilon_and_its_export_and_its_save_answer_as_it_does(tiny_model, tmp_path):
-    images = random_images(40)
+def test_an_adapter_needs_only_epsilon_and_its_export_and_its_save_answer_as_it_does(tiny_model, tmp_path, monkeypatch):
+    images = random_images(192)
+    monkeypatch.setattr(check, "_verdict", lambda *given: True)  # a random model has nothing to gain
     adapter = Adapter(tiny_model, "auto", epsilon=30, public_data=random_images(8, 1))
     assert [adapter.config[name] for name in ("batch_size", "noise", "equaliser")] == [16, "correlated", True]
     adapter(images // 8)
+    assert [phase["times_kept"] for phase in adapter.phases] == [1, 1]
     adapter.export(tmp_path / "model")
     adapter.save(tmp_path / "saved")
     stem = "patch_embed.proj.weight"
@@ -128,7 +131,7 @@ def test_an_adapter_needs_only_epsilon_and_its_export_and_its_save_answer_as_it_
 
 def test_a_run_with_far_too_large_a_step_is_rolled_back_and_says_so(tiny, tmp_path, capsys):
     fields = tiny | {"learning_rate": 1e9, "batch_size": 256, "data.corruptions": "fog", "noise_seed": 0}
-    found = helpers.run(tmp_path, fields | {"method.name": "auto"})
+    found = helpers.run(tmp_path, fields | {"method.name": "auto", "predictions": "online"})
     assert found["health"]["rollbacks"] == 1 and "made 1 rollback" in capsys.readouterr().out
     np.testing.assert_array_equal(helpers.weights(tmp_path), _weights_of(tiny["model"]))
 

@@ -25,7 +25,7 @@ _AMPLE_NOISE, _ONLINE_NOISE, _MOST_NOISE = 0.2, 0.35, 0.9
 _AMPLE_IMAGES, _ONLINE_IMAGES = 256, 32  # for a round
 # The rounds may cost this many passes through the folder; and more if that is less work than a ResNet-50 has with
 # 1,000 images of 224 pixels.
-_PASSES, _FREE_WORK = 2.5, 25e6 * 224**2 * 1000
+_PASSES, _FREE_WORK = 2.2, 25e6 * 224**2 * 1000
 # The distances of the first layers' statistics that a stream of one class reaches, and that only a shift does.
 _SHIFTED = (0.3, 0.45)
 

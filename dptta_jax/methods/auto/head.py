@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from dptta_jax.methods.inputs import Facts
+from dptta_jax.methods.inputs import Context, Facts
 from dptta_jax.methods.phases import Phase
 from dptta_jax.methods.queries import class_means
 from dptta_jax.methods.queries.check import mix_check
 from dptta_jax.methods.queries.matching import match_mix
 
-_ROUNDS, _ROUNDS_AGAIN = 6, 4
+_ROUNDS, _ROUNDS_AGAIN = (2, 1, 1, 1, 1), (1, 1, 1, 1)  # their parts of the budget
 _FEWEST_IMAGES = 48
 _AMPLE_NOISE, _MOST_NOISE = 0.015, 0.15  # in a class's share, in one round
 _ONLINE_NOISE, _ONLINE_IMAGES = 0.03, 64
@@ -30,17 +30,29 @@ def phases(num_classes: int, facts: Facts) -> list[Phase]:
             Phase(matching, _ROUNDS, _LEAST_SHARE, images, "class mix", afresh=afresh),
             Phase(check, 1, _LEAST_SHARE * _CHECK_PART, images, "check of the head"),
         ]
-    noise = sigma * math.sqrt(_ROUNDS) / facts.images  # with the whole budget
+    noise = sigma * math.sqrt(sum(_ROUNDS)) / facts.images  # with the whole budget
     if facts.images < _FEWEST_IMAGES or noise > _MOST_NOISE:
         return []
     share = float(np.clip((noise / _AMPLE_NOISE) ** 2, _LEAST_SHARE, 1 - _CHECK_PART))
     found = [Phase(matching, _ROUNDS, share, name="class mix", afresh=afresh)]
     if _can_have_means(num_classes, facts, facts.images):
         found += [
-            Phase(class_means.class_means(), class_means.ROUNDS, _MEANS_SHARE, name="class means"),
-            Phase(matching, _ROUNDS_AGAIN, share * _ROUNDS_AGAIN / _ROUNDS, name="class mix again"),
+            Phase(class_means.class_means(), class_means.ROUNDS, _MEANS_SHARE, name="class means", when=_is_shifted),
+            Phase(
+                matching,
+                _ROUNDS_AGAIN,
+                share * sum(_ROUNDS_AGAIN) / sum(_ROUNDS),
+                name="class mix again",
+                when=_is_shifted,
+            ),
         ]
     return [*found, Phase(check, 1, _CHECK_PART * sum(phase.share for phase in found), name="check of the head")]
+
+
+def _is_shifted(context: Context) -> bool:
+    """With no shift, a head that was fitted to labels is better than any that is fitted to its own answers."""
+    in_the_body = any(report["outcome"] == "kept" for report in context.reports.values())
+    return in_the_body or context.reports["class mix"]["evidence"] > 0.9
 
 
 def _can_have_means(num_classes: int, facts: Facts, images: int) -> bool:

@@ -20,7 +20,7 @@ _LOG_RANGE = 4.0  # of the distance, around the last estimate
 _FEATURES, _COUNT, _DISTANCE = 0.9, 0.3, 0.31  # weights, whose squares add up to 1 at most
 _SHARP = 3.0  # an image counts in full once its margin is a third of the range of its logits
 _APART = 0.4  # how far a class's mean usually is from the centre, in clip norms
-_BLEND = 1.0  # the length of what is added to a row, over the row's own
+_BLEND = 0.7  # the length of what is added to a row, over the row's own
 
 
 class Means(NamedTuple):

@@ -1,7 +1,7 @@
 """Matches a stated class mix: moves the head's bias until the classes are predicted about as often as they occur.
 
-The mix may be rough, so a gap within a slack is left. And a round's step is in proportion to the gap, so a model that
-is sure of its answers hardly moves for a mix that is somewhat wrong.
+The mix may be rough. So nothing moves until some class is off by more than roughness explains, and even then a gap
+within a slack is left. Gaps are the logarithm of a stated share over the predicted one.
 """
 
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ from dptta_jax.methods.inputs import Context, Observation, Release
 from dptta_jax.methods.phases import Query
 from dptta_jax.methods.queries.common import head_plus, share_present, shrunk
 
-SLACK = 0.25  # of the logarithm of a small share
-_LONGEST_STEP = 1.5  # in the same units
-_STEP = 0.5  # standard deviations of the logits, for each of those units
+_SLACK, _LONGEST_STEP = 0.2, 1.5
+_ROUGH = (0.55, 1.0)  # the largest gap at which steps begin, and at which they have their whole length
+_STEP = 0.65  # standard deviations of the logits, for a gap of 1
 _USUAL_SPREAD, _LOG_RANGE = 1.5, 2.0  # of that standard deviation
 _COUNTS, _SPREAD = 0.96, 0.28  # weights, whose squares add up to 1
 
@@ -29,12 +29,13 @@ class Matching(NamedTuple):
     last_step: np.ndarray
     log_spread: float = 0.0  # the mean over the rounds so far
     rounds: int = 0
+    evidence: float = 0.0  # that the model is at fault and not the mix, from 0 to 1
 
 
 def match_mix(mix: Sequence[float]) -> Query:
     zeros = np.zeros(len(mix), np.float32)
     first = Matching(np.array(mix, np.float32), zeros, zeros + 1, zeros)
-    return Query(_measure, _update, lambda context: first, _propose)
+    return Query(_measure, _update, lambda context: first, _propose, done=_is_done, report=_report)
 
 
 def _measure(state: Matching, observation: Observation) -> tuple[jax.Array, jax.Array]:
@@ -54,11 +55,23 @@ def _update(state: Matching, release: Release, context: Context) -> Matching:
 
     floor = 2 / images + 2 * noise
     gap = np.log((mix + floor) / (shares.clip(0) + floor))
-    allowed = SLACK * (1 - mix) + np.sqrt(noise**2 + mix * (1 - mix) / images) / (mix + floor)
-    step = np.sign(gap) * (np.abs(gap) - allowed).clip(0, _LONGEST_STEP) * (present > 0.25)
+    doubt = np.sqrt(noise**2 + mix * (1 - mix) / images) / (mix + floor)
+    room = np.maximum(1 - mix, 0.05)  # a share near 1 cannot be off by a large factor
+    # The first round alone decides, or noise would have a new chance in each. It allows for the largest of K draws.
+    largest = ((np.abs(gap) - doubt * np.sqrt(1 + np.log(len(mix)))) / room).max()
+    evidence = state.evidence if state.rounds else np.interp(largest, _ROUGH, (0, 1))
+    step = evidence * np.sign(gap) * (np.abs(gap) - doubt - _SLACK * room).clip(0, _LONGEST_STEP) * (present > 0.25)
     pace = state.pace * np.where(step * state.last_step < 0, 0.5, 1)
-    return Matching(mix, state.bias + _STEP * spread * pace * step, pace, step, log_spread, rounds)
+    return Matching(mix, state.bias + _STEP * spread * pace * step, pace, step, log_spread, rounds, evidence)
 
 
 def _propose(state: Matching, context: Context) -> dict[str, np.ndarray]:
     return head_plus(context, "bias", state.bias)
+
+
+def _is_done(state: Matching) -> bool:
+    return bool(state.rounds and not state.evidence)
+
+
+def _report(state: Matching) -> dict[str, float]:
+    return {"evidence": state.evidence}
