@@ -71,7 +71,7 @@ class ResolvedRecipe(Recipe):
             return keys.secret_key()
         learning = [config.method.name, sorted(config.method.settings.items()), config.pull, config.adapts]
         learning += ["equaliser"] * bool(config.equaliser) + [config.backward_tokens] * bool(config.backward_tokens)
-        learning += [self.class_shares] * bool(self.class_shares)
+        learning += list(self.class_shares or ())
         told = [epoch, config.noise_seed, config.noise, config.setting, config.batch_size, self.hyper[:4], learning]
         return np.frombuffer(hashlib.sha256(json.dumps(told).encode()).digest(), np.uint32)
 

@@ -30,6 +30,7 @@ def seeded_system_keys(monkeypatch):
 )
 def test_the_claim_holds_and_the_attack_comes_close_to_it(name, kind):
     runs, share = (1200, 0.7) if name in ("spa", "roid") else (4000, 0.8)  # their views are slow to compute
+    runs *= 2 if name == "auto" else 1  # the attacker has all the equaliser's values to learn
     finding, claim = audited(runs, noise=kind, **{"method.name": name})
     assert finding.lower_bound < claim and share * claim < finding.gdp_estimate < claim
 

@@ -60,7 +60,8 @@ def _update(state: Matching, release: Release, context: Context) -> Matching:
     # The first round alone decides, or noise would have a new chance in each. It allows for the largest of K draws.
     largest = ((np.abs(gap) - doubt * np.sqrt(1 + np.log(len(mix)))) / room).max()
     evidence = state.evidence if state.rounds else np.interp(largest, _ROUGH, (0, 1))
-    step = evidence * np.sign(gap) * (np.abs(gap) - doubt - _SLACK * room).clip(0, _LONGEST_STEP) * (present > 0.25)
+    slack = room * np.interp(evidence, (0, 1), (_ROUGH[0], _SLACK))
+    step = evidence * np.sign(gap) * (np.abs(gap) - doubt - slack).clip(0, _LONGEST_STEP) * (present > 0.25)
     pace = state.pace * np.where(step * state.last_step < 0, 0.5, 1)
     return Matching(mix, state.bias + _STEP * spread * pace * step, pace, step, log_spread, rounds, evidence)
 
