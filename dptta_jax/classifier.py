@@ -55,7 +55,11 @@ class Classifier:
         return self._found[method, purpose]
 
     def network(self, objective: Objective) -> Network:
-        return Network.of(self.predict, self.params, chosen_tensors(objective, self.params, self.model), self.anatomy)
+        def made() -> Network:
+            names = chosen_tensors(objective, self.params, self.model)
+            return Network.of(self.predict, self.params, names, self.anatomy)
+
+        return self.once((objective.tensors, objective.adapts), "network", made)
 
 
 def class_index(model: Model) -> ClassIndex:

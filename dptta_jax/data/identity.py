@@ -1,5 +1,6 @@
 """Which images are the same: within a stream, between two streams, and between two runs."""
 
+import functools
 import hashlib
 
 import numpy as np
@@ -47,6 +48,7 @@ def most_images_of_one_id(stream: Stream) -> tuple[int, str] | None:
     return (int(counts.max()), ids[counts.argmax()]) if ids else None
 
 
+@functools.lru_cache(maxsize=16)  # a sweep asks once for each trial
 def counts(stream: Stream) -> tuple[int, int | None]:
     """How many images there are, and how many ids if `data.ids` gives them. Both are public."""
     ids, by_id = _images_by_id(stream)

@@ -42,16 +42,16 @@ def test_nothing_is_served_before_its_check_and_each_round_has_the_whole_budget(
     assert [release.noise for release in recipes.RELEASES[-3:]] == pytest.approx([2 / 8] * 3, rel=1e-4)
 
 
-@pytest.mark.parametrize("stop", [4, 24, 52])  # in a query's round, between gradient steps, and in the check
-def test_a_save_in_the_middle_of_a_round_loses_nothing(tiny_model, tmp_path, stop):
+def test_a_save_in_the_middle_of_a_round_loses_nothing(tiny_model, tmp_path):
     whole, broken = (adapter(tiny_model, noise_multiplier=0) for _ in range(2))
     whole(IMAGES)
-    broken(IMAGES[:stop], ids=range(stop))
-    broken.save(tmp_path)
-    restored = Adapter.restore(tmp_path, method="tests.engine.recipes:everything")
-    restored(IMAGES, ids=range(96))
-    assert restored.counts == {"images": 96, "repeats": stop, "steps": 12}
-    np.testing.assert_allclose(restored.predict(IMAGES[:2]), whole.predict(IMAGES[:2]), atol=1e-5)
+    for stop in (4, 24, 52):  # in a query's round, between gradient steps, and in the check
+        broken(IMAGES[:stop], ids=range(stop))
+        broken.save(tmp_path)
+        broken = Adapter.restore(tmp_path, method="tests.engine.recipes:everything")
+    broken(IMAGES, ids=range(96))
+    assert broken.counts == {"images": 96, "repeats": 80, "steps": 12}
+    np.testing.assert_allclose(broken.predict(IMAGES[:2]), whole.predict(IMAGES[:2]), atol=1e-5)
 
 
 def test_rule_5_a_saved_round_is_noised_and_its_release_says_by_how_much(tiny_model, tmp_path):

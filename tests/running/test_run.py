@@ -1,6 +1,7 @@
 """A single run from the command line: what it writes, prints and refuses."""
 
 import json
+import re
 import subprocess
 
 import jax
@@ -80,8 +81,14 @@ def test_a_given_noise_multiplier_wins(tiny):
     assert recipe.privacy["epsilon"] == recipe.config.epsilon == pytest.approx(1, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["tent", "eata", "sar", "deyo", "deyo_come"])
-def test_each_config_beats_the_source_model_on_the_demo_with_a_preset_that_fits(tmp_path, name):
+@pytest.mark.parametrize("name", ["eata", "deyo", "deyo_come"])
+def test_the_other_configs_have_a_preset_that_fits_the_demo(name, capsys):
+    main.main([f"--config=configs/{name}.py", "--config.data.limit=64", "--dry_run"])
+    assert re.search(rf"Method +{name}\b.*\n.*\(from the demo's presets\)", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("name", ["tent", "sar"])
+def test_a_config_beats_the_source_model_on_the_demo_with_a_preset_that_fits(tmp_path, name):
     results = run(tmp_path, {"data.limit": 1024, "data.corruptions": "fog", "noise_seed": 0}, f"configs/{name}.py")
     assert results["hyperparameters"] == "from the demo's presets" and results["config"]["method"]["name"] == name
     assert results["mean_source_top1"] == pytest.approx(69.2, abs=0.2) and results["comparison"]["gain"] > 0

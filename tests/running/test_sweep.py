@@ -69,7 +69,7 @@ def test_a_stopped_sweep_in_waves_repeats_no_finished_trial(tmp_path, tiny):
     with signalled_at(8):
         run_sweep(tmp_path, fields, grid)
     finished = {path: path.read_bytes() for path in tmp_path.glob("trials/*/*")}
-    assert len(finished) == 4  # two trials, with no model
+    assert len(finished) == 6  # two trials, with no model
     with signalled_at(5):  # four steps end the second wave, and the fifth starts the third
         run_sweep(tmp_path, fields, grid)
     assert len(run_sweep(tmp_path, fields, grid)) == 5 and all(

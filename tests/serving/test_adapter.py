@@ -86,6 +86,7 @@ def test_threads_lose_no_image_and_get_their_own_answers():
 
 def test_nothing_piles_up():
     adapter, live = toy(), []
+    gc.freeze()  # or each collection would walk all that earlier tests have compiled
     for _ in range(2):
         for _ in range(40):
             adapter(IMAGES[:7])
