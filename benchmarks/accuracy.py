@@ -94,11 +94,17 @@ def imagenet(flags: Any, cache: Cache) -> Iterator[Case]:
 
 def safety(flags: Any, cache: Cache) -> Iterator[Case]:
     """With no shift, for a model with BatchNorm and for one without. Each seed has other classes."""
-    for seed in range(flags.seeds):
-        for model, pool, fields in _safety_pools(flags, cache):
-            yield from _hostile(cache, model, pool, fields, HOSTILE, seed)
-            stream = cache.images(f"{model}-no shift-{seed}", skewed, pool, "no shift", seed)
-            yield Case("daily restores", f"{model} {seed}", fields | {"data.source": stream}, daily=True)
+    for model, pool, fields in _safety_pools(flags, cache):
+        for seed in range(flags.seeds):
+            for kind in HOSTILE:
+                source = cache.images(f"{model}-{kind}-{seed}", skewed, pool, kind, seed)
+                yield Case(kind, f"{model} {seed}", fields | {"data.source": source} | _two_classes(kind, seed))
+
+
+def daily(flags: Any, cache: Cache) -> Iterator[Case]:
+    for model, pool, fields in _safety_pools(flags, cache):
+        source = cache.images(f"{model}-no shift-0", skewed, pool, "no shift", 0)
+        yield Case("daily restores", model, fields | {"data.source": source}, ("unknown",), daily=True)
 
 
 def skew(flags: Any, cache: Cache) -> Iterator[Case]:
@@ -127,12 +133,6 @@ def _safety_pools(flags: Any, cache: Cache) -> list[tuple[str, Images, dict[str,
     model, clean = _cifar(flags, cache)
     of_the_demo = {"model": "demo", "public_data": "demo:public"}
     return [("cifar", clean, {"model": model}), ("demo", cache.read("fashion", fashion), of_the_demo)]
-
-
-def _hostile(cache: Cache, name: str, pool: Images, fields: dict[str, Any], kinds: Any, seed: int) -> Iterator[Case]:
-    for kind in kinds:
-        source = cache.images(f"{name}-{kind}-{seed}", skewed, pool, kind, seed)
-        yield Case(kind, f"{name} {seed}", fields | {"data.source": source} | _two_classes(kind, seed))
 
 
 def _two_classes(kind: str, seed: int) -> dict[str, Any]:
@@ -204,7 +204,7 @@ def table(runs: list[dict[str, Any]]) -> str:
 
 
 PARTS: dict[str, Callable[[Any, Cache], Iterator[Case]]] = {
-    part.__name__: part for part in (pacs, cifar, cells, demo, stylised, imagenet, safety, skew)
+    part.__name__: part for part in (pacs, cifar, cells, demo, stylised, imagenet, safety, daily, skew)
 }
 
 
@@ -235,7 +235,7 @@ def parser() -> argparse.ArgumentParser:
 def main(words: list[str] | None = None) -> None:
     flags = (reader := parser()).parse_args(words)
     for part in flags.parts:
-        folder = {"imagenet": "photos", "safety": "cifar", "skew": "cifar"}.get(part, part)
+        folder = {"imagenet": "photos", "safety": "cifar", "daily": "cifar", "skew": "cifar"}.get(part, part)
         if part != "demo" and not (getattr(flags, folder) and getattr(flags, folder).is_dir()):
             reader.error(f"{part} needs the folder --{folder}.")
     cache, log, runs = Cache(flags.cache, flags.torch_python), flags.cache / "runs.jsonl", []

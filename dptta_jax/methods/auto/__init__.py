@@ -12,11 +12,11 @@ import numpy as np
 
 from dptta_jax.errors import UserError
 from dptta_jax.methods.auto import body, head
-from dptta_jax.methods.auto.gradient import coarse_to_fine
+from dptta_jax.methods.auto.gradient import MANY_CLASSES, coarse_to_fine
 from dptta_jax.methods.inputs import Facts
 from dptta_jax.methods.phases import Phase, Recipe, declare
 
-_LEAST_BODY_SHARE = 0.25
+_MOST_FOR_THE_HEAD = 0.7  # of the budget
 
 
 @declare(version=2, batch_size=16, noise="correlated")
@@ -34,10 +34,14 @@ def auto(num_classes: int, facts: Facts) -> Recipe:
 def _phases(num_classes: int, facts: Facts) -> list[Phase]:
     if facts.class_mix is None:
         return body.phases(facts, 1.0)
-    # The head has the first claim: it gains the most for its budget.
     of_head = head.phases(num_classes, facts)
-    rest = 1 - sum(phase.share for phase in of_head)
-    return (body.phases(facts, rest if of_head else 1.0) if facts.online or rest >= _LEAST_BODY_SHARE else []) + of_head
+    needed = sum(phase.share for phase in of_head)
+    if facts.online or needed <= _MOST_FOR_THE_HEAD:
+        return body.phases(facts, 1 - needed) + of_head
+    # The budget is short. Among few classes, matching the mix gains more for it than gradient steps do.
+    is_worth_it = facts.anatomy.batch_norms() or num_classes >= MANY_CLASSES
+    of_body = body.phases(facts, 0.5) if is_worth_it else []
+    return of_body + [dataclasses.replace(phase, share=0.5 * phase.share / needed) for phase in of_head]
 
 
 def _too_few(num_classes: int, facts: Facts) -> str:

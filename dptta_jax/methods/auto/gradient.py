@@ -21,7 +21,7 @@ Tensors = dict[str, jax.Array]
 
 _PULL, _NO_MOMENTUM = 0.001, optax.identity()
 _SURE = 0.5  # a prediction less confident than this counts in proportion
-_MANY_CLASSES = 100  # with fewer, the spread of the logits is itself a measure of confidence, and a blank favours some
+MANY_CLASSES = 100  # with fewer, the spread of the logits is itself a measure of confidence, and a blank favours some
 _SPREAD = 1.5  # the standard deviation that the logits are scaled to
 _AVERSION = 0.12  # the weight of the blank, for a prediction with no confidence
 _TO_LAYERS, _TO_VALUES = 150.0, 1000.0  # the distances travelled at which the finer tiers take half
@@ -56,7 +56,7 @@ def _loss(example: Example) -> jax.Array:
     logits = example.output.logits
     if example.blank is not None:  # the pixels go from 0 to 255
         logits = jnp.where(is_blank(example.image), jax.lax.stop_gradient(logits), logits)
-    if len(logits) < _MANY_CLASSES:
+    if len(logits) < MANY_CLASSES:
         return entropy(logits)
     # Its value is the entropy, for the diagnostics. Its gradient is the slope.
     held = jax.lax.stop_gradient(logits)
@@ -74,7 +74,7 @@ def slope(logits: jax.Array, blank: jax.Array | None) -> jax.Array:
 
 def _weights(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     confidence = jax.nn.softmax(logits).max()
-    return jnp.minimum(confidence / _SURE, 1), _AVERSION * (1 - confidence) * (len(logits) >= _MANY_CLASSES)
+    return jnp.minimum(confidence / _SURE, 1), _AVERSION * (1 - confidence) * (len(logits) >= MANY_CLASSES)
 
 
 def _unit(vector: jax.Array) -> jax.Array:
