@@ -195,10 +195,10 @@ class Engine:
         ended = _advanced(state, report | {"outcome": "awaiting a check" if waits else "no change"})
         if not (query and query.keep):
             return ended if self._check_follows(state) else _settled(ended, True)
-        if str(verdict := query.keep(state.query)) != "source":
-            return _settled(ended, bool(verdict))
-        gradient = self.gradient.reset(state.gradient) if self.gradient and self._is_online else state.gradient
-        return _settled(ended._replace(kept=SOURCE, gradient=gradient), False)
+        verdict = query.keep(state.query)
+        return (
+            _settled(ended._replace(kept=SOURCE), False) if str(verdict) == "source" else _settled(ended, bool(verdict))
+        )
 
     def _with_candidate(self, state: State, tensors: Tensors, learner: Learner | None = None) -> State:
         """With these tensors laid over it. It stays the same object if they change nothing."""

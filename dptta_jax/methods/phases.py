@@ -60,8 +60,7 @@ class Phase:
         name: what the screen and `results.json` call it.
         when: `when(context)` says whether it runs, from what earlier phases released.
         afresh: the names of tensors that it puts back to the source's in the candidate, before it begins.
-        carries_on: online, a gradient method goes on from where it was, also when a check has dropped what it proposed.
-            Only a verdict of "source" starts it again.
+        carries_on: online, a gradient method goes on from where it was, also when a check has dropped its proposal.
     """
 
     work: Query | Method | Objective

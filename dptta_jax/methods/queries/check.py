@@ -9,7 +9,7 @@ something else says that the crowding was wrong: a stated mix, or a shift that s
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +24,7 @@ _BINS = 32  # more classes share these, so that the noise does not grow with the
 _DEVIATIONS = 1.5  # a gain must be above the margin by so many of its standard deviations
 # In units of `reach`: that margin, the spread of one image's gain, how far the true gain drifts between two online
 # checks, and the usual change in crowding.
-_MARGIN, _BY_IMAGE, _DRIFT, _USUAL_CROWDING = 0.015, 0.35, 0.02, 0.2
+_MARGIN, _BY_IMAGE, _DRIFT, _USUAL_CROWDING = 0.015, 0.35, 0.012, 0.2
 _MORE_CROWDING, _LESS_CROWDING = -2.0, -0.3  # what a unit of each is worth, unless there is evidence of a collapse
 _UNCROWDING = 0.55  # and what less of it is worth with such evidence, among many classes
 _TOO_SURE = (0.8, 0.9)  # a source that is this confident has not collapsed: the stream is skewed
@@ -40,7 +40,8 @@ class Check(NamedTuple):
     has_kept: bool  # the kept model is not the source
     weights: np.ndarray
     gains: np.ndarray
-    doubt: float = math.inf  # their standard deviation
+    changes: np.ndarray  # in confidence, and in crowding
+    doubt: float = math.inf  # the standard deviation of a gain
     verdict: int = 0  # its place in `_VERDICTS`
     largest: tuple[int, float] = (0, 0.0)  # the class that the served model gives most images to, and their share
 
@@ -73,20 +74,18 @@ def check(
     def update(state: Check, release: Release, context: Context) -> Check:
         if (found := _found(state, release, mix)) is None:
             return state
+        found = _pooled(found, context.reports.get(pooled_with or "", {}), reach)
         gains, doubt = _gains(found, reach, _worth_of_less_crowding(found, context, shifted) if mix is None else 1.0)
-        before = context.reports.get(pooled_with or "", {})
-        if before.get("doubt") and before["verdict"] != "source":
-            weight = 1 / (1 + doubt**2 / (before["doubt"] ** 2 + (_DRIFT * reach) ** 2))
-            earlier = np.array([before["gain"], before["gain" if before["verdict"] else "gain_of_kept"]])
-            gains, doubt = weight * gains + (1 - weight) * earlier, doubt * math.sqrt(weight)
         verdict = _verdict(gains[0], gains[1] if state.has_kept else None, doubt, _MARGIN * reach)
         served = found.predictions[{True: 0, False: 1, "source": 2}[verdict]]
         largest = (int(served.argmax()), served.max())
-        return state._replace(gains=gains, doubt=doubt, verdict=_VERDICTS.index(verdict), largest=largest)
+        changes = np.array([found.confidence, found.crowding])
+        return Check(*state[:3], gains, changes, doubt, _VERDICTS.index(verdict), largest)
 
     def report(state: Check) -> dict[str, Any]:
         note = _collapse_note(*state.largest, names) if names and mix is None else None
-        return _report(state) | ({"note": note} if note else {})
+        changes = dict(zip(("confidence", "crowding"), state.changes, strict=True))
+        return _report(state) | changes | ({"note": note} if note else {})
 
     return Query(_measure, update, lambda context: _first(reach, context), keep=_keep, report=report)
 
@@ -105,7 +104,7 @@ def mix_check(mix: Sequence[float]) -> Query:
 
 def _first(reach: float, context: Context) -> Check:
     has_kept = any(tensor is not context.anatomy.tensors[name] for name, tensor in context.kept.items())
-    return Check(reach, has_kept, _WEIGHTS * ([0.75, 0.75, 1, 1] if has_kept else 1), np.zeros(2))
+    return Check(reach, has_kept, _WEIGHTS * ([0.75, 0.75, 1, 1] if has_kept else 1), np.zeros(2), np.zeros((2, 2)))
 
 
 def _measure(state: Check, observation: Observation) -> tuple[jax.Array, ...]:
@@ -141,6 +140,19 @@ def _found(state: Check, release: Release, mix: Sequence[float] | None) -> _Foun
     doubt = math.hypot(noises[0], _BY_IMAGE * state.reach / math.sqrt(release.images * present))
     predictions = np.vstack([source + changes, source]) - 2 * noises[2]
     return _Found(confidence, doubt, crowding, crowding_doubt, (sure + noises[3] + 1) / 2, predictions)
+
+
+def _pooled(found: _Found, before: Mapping[str, Any], reach: float) -> _Found:
+    """With the last check's report, as a Kalman filter would."""
+    if not before.get("doubt"):
+        return found
+    weight = 1 / (1 + found.doubt**2 / (before["doubt"] ** 2 + (_DRIFT * reach) ** 2))
+    was_kept = {True: (1, 0), False: (0, 1), "source": (0, 0)}[before["verdict"]]
+    pooled = {
+        name: weight * getattr(found, name) + (1 - weight) * (np.array([(1, 0), was_kept]) @ before[name])
+        for name in ("confidence", "crowding")
+    }
+    return found._replace(**pooled, doubt=found.doubt * weight**0.5, crowding_doubt=found.crowding_doubt * weight**0.5)
 
 
 def _worth_of_less_crowding(found: _Found, context: Context, shifted: Callable[[Tensors], float]) -> np.ndarray:
