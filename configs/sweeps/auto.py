@@ -1,4 +1,4 @@
-"""Scores `auto` on a ViT-B/16 at 112 pixels, with nothing set but ε. BENCHMARKS.md has the results.
+"""Scores `auto` on a ViT-B/16 at 112 pixels, with nothing set but ε.
 
 python -m dptta_jax.sweep --config=configs/sweeps/auto.py --workdir=runs/auto --config.data.source=/data/photos
 
