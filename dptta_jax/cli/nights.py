@@ -57,14 +57,15 @@ def _tonight(told: dict[str, Any], model: str, limit: int) -> str:
         told["past_limit"]
     )
     lines = [f"{'; '.join(found)}."]
-    lines += [f"The model learnt from {counted(told['learnt'], 'image')}."] * bool(told["learnt"])
-    if told["waiting"]:
-        lines.append(f"{counted(told['waiting'], 'picture')} in all will wait in the state until there are enough.")
-    whole = f"has learnt from {counted(told['learnt_in_all'], 'image')} over all nights"
+    if told["learnt"]:
+        is_kept = not told["phases"] or any(phase["outcome"] == "kept" for phase in told["phases"])
+        lines.append(f"It adapted to {counted(told['learnt'], 'image')}{', and kept no change' * (not is_kept)}.")
+    lines.append(f"The next release needs {told['fewest']:,} pictures, and has {told['waiting']:,} so far.")
+    whole = f"is adapted, and {counted(told['learnt_in_all'], 'image')} were read over all nights"
     return "\n".join(
         [
             labelled("Tonight", *lines),
             *(labelled("Note", note) for note in told["notes"]),
-            labelled("Export", f"{model} {whole if told['learnt_in_all'] else 'is still the source model'}."),
+            labelled("Export", f"{model} {whole if told['is_adapted'] else 'is still the source model'}."),
         ]
     )

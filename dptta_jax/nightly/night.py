@@ -23,8 +23,17 @@ from dptta_jax.storage.workdir import Workdir
 from dptta_jax.verdict.check_data import CheckData
 
 _IMAGES_A_SIGMA = 64  # in a release, so that the noise in a mean over it is at most 1/64 of the clip norm
+_AMPLE_A_SIGMA = 256
 _MOST_WAITING = 20_000
 _MOST_BYTES = 2**30  # of pixels in memory. A larger night makes several releases
+
+
+def next_fewest(fewest: int, phases: list[dict[str, Any]] | None, sigma: float) -> int:
+    """A check drops what is too noisy, and its pictures are then spent for nothing. So the next release gets more."""
+    outcomes = {phase["outcome"] for phase in phases or ()}
+    if not outcomes or ("kept" in outcomes and "dropped" not in outcomes):
+        return fewest
+    return max(fewest, min(2 * fewest, math.ceil(_AMPLE_A_SIGMA * sigma)))
 
 
 class Night:
@@ -73,10 +82,12 @@ class Night:
             backlog.note_arrivals(tallied(some, model.ledger, limit))
             if count := backlog.count(self.fewest, self._sigma, self._key(nights)):
                 told = self._release(model, backlog, count)
+                nights["fewest"] = self.fewest = next_fewest(self.fewest, told["phases"], self._sigma)
             nights["backlog"], nights["images"] = backlog.public, model.counts["images"]
             model.waiting = backlog.private()
             model.save(self._state.location)
         counts = {"learnt": nights["images"] - before, "learnt_in_all": nights["images"]}
+        counts["is_adapted"] = bool(nights["images"] and model.tensors)
         return model, told | backlog.tonight | counts | {"waiting": len(backlog.pictures), "fewest": self.fewest}
 
     def _fewest(self) -> int:

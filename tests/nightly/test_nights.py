@@ -64,7 +64,7 @@ def test_each_picture_is_learnt_from_once_whatever_happens_to_its_files(tmp_path
         os.utime(inbox / f"{name}.jpg", ns=(0, (inbox / f"archive/{name}.jpg").stat().st_mtime_ns))
     second = tonight()
     assert told(second, "new", "known", "waiting", "learnt") == [5, 11, 5, 0]
-    assert np.array_equal(helpers.weights(state), weights) and "5 pictures in all will wait" in capsys.readouterr().out
+    assert np.array_equal(helpers.weights(state), weights) and "needs 8 pictures, and has 5" in capsys.readouterr().out
     [private] = state.glob("ids-*")
     assert stat.S_IMODE(private.stat().st_mode) == 0o600
 
@@ -122,6 +122,12 @@ def test_rule_7_an_id_has_one_limit_over_all_nights_and_gradient_steps_carry_on(
         helpers.plan(tiny | fields | {"data.source": "in", "data.severity": 5})
     ordinary = helpers.plan(tiny | fields | {"data.source": "in", "data.severity": 5, "max_appearances": 3}).provenance
     assert "data.ids=folder" in ordinary.privacy["unit"] and ordinary.history["stages"][0]["records"] == 12
+
+
+def test_a_release_that_was_too_small_to_keep_makes_the_next_larger():
+    kept, dropped = {"outcome": "kept"}, {"outcome": "dropped"}
+    cases = [(200, None), (200, [kept]), (200, [kept, dropped]), (400, [dropped]), (900, [dropped])]
+    assert [night.next_fewest(*case, sigma=3) for case in cases] == [200, 200, 400, 768, 900]
 
 
 def test_a_night_replaces_no_runs_files_and_keeps_its_state_out_of_the_images(tmp_path, tonight, capsys):
