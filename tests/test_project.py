@@ -69,10 +69,13 @@ def stand_ins(tmp_path_factory):
         "/data/labelled": helpers.write_class_folders(root / "labelled", 4, seed=2),
         "runs/tune/presets.csv": ROOT / "dptta_jax/config/demo_presets.csv",
         "examples/": f"{ROOT}/examples/",
+        "ok=90,defect=10": "ant=40,bee=30,cat=20,dog=10",
+        " --config.architecture=resnet18": "",  # the tiny model stands in, and names its own classes
+        " --config.data.class_names=defect,ok": "",
     } | dict.fromkeys(("/data/scans", "/data/photos", "/data/train-sample"), photos)
 
 
-@pytest.mark.parametrize("command", documented_commands())
+@pytest.mark.parametrize("command", documented_commands(), ids=lambda command: command[3:200])
 def test_documented_runs_finish_and_the_other_commands_are_accepted(
     command, stand_ins, tiny_model, tmp_path, monkeypatch, capsys
 ):
