@@ -17,9 +17,11 @@ import numpy as np
 import timm
 import torch
 import torchvision
-from PIL import Image
+from PIL import Image, ImageEnhance
 from safetensors.torch import load_file
+from torchvision.transforms._presets import ImageClassification
 
+from dptta_jax.config.schema import Config
 from dptta_jax.methods.records import all_norms
 from dptta_jax.models.export import export_model
 from dptta_jax.models.loading import load_model
@@ -28,6 +30,7 @@ from tests.models.variants import output_of
 from tools.record_usual_inputs import torchvision_transform
 
 CLASSES, PHOTOS = 5, 4
+SMALL = {"image_size": 64, "input.resize": "72,bilinear"}  # for auto, which reads its images many times
 FAMILIES = ("resnet18", "densenet121", "mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0")
 OTHERS = (
     "resnext50_32x4d", "mobilenet_v3_large", "efficientnet_b5", "efficientnet_v2_s", "timm/densenet121",
@@ -68,12 +71,22 @@ def as_if_trained(model: torch.nn.Module, batch: torch.Tensor) -> None:
     model.eval()
 
 
-def by_auto(name: str, path: Path, photos: list[Path]) -> Path:
+def fit_head(model: torch.nn.Module, batch: torch.Tensor) -> None:
+    """To be sure of these images, each in its cluster of the features, so that a shift has something to spoil."""
+    head, seen = [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1], []
+    with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        model(batch)
+    _, spreads, directions = torch.linalg.svd(seen[0] - seen[0].mean(0), full_matrices=False)
+    head.weight.copy_(3 * len(batch) ** 0.5 * directions[:CLASSES] / spreads[:CLASSES, None])
+    head.bias.copy_(-head.weight @ seen[0].mean(0))
+
+
+def by_auto(name: str, path: Path, photos: list[Image.Image]) -> Path:
     (images := path.parent / "images").mkdir()
     for number, photo in enumerate(photos):
-        (images / f"{number}{photo.suffix}").write_bytes(photo.read_bytes())
+        photo.save(images / f"{number}.png")
     fields = {"model": path, "architecture": name, "data.source": images, "epsilon": 1000, "batch_size": 8}
-    flags = [f"--config.{field}={value}" for field, value in fields.items()]
+    flags = [f"--config.{field}={value}" for field, value in (fields | SMALL).items()]
     subprocess.run(
         [sys.executable, "-m", "dptta_jax.main", "--config=auto", f"--workdir={path.parent}/run", *flags], check=True
     )
@@ -83,17 +96,25 @@ def by_auto(name: str, path: Path, photos: list[Path]) -> Path:
 @torch.no_grad()
 def check(name: str, photos: list[Path], folder: Path, auto: bool) -> float:
     torch.manual_seed(0)
-    (model, transform), images = network(name), [Image.open(path).convert("RGB") for path in photos[:PHOTOS]]
-    batch, path = torch.stack([transform(image) for image in images]), folder / "best.pth"
+    (model, transform), path = network(name), folder / "best.pth"
+    images = [Image.open(photo).convert("RGB") for photo in (photos if auto else photos[:PHOTOS])]
+    if auto:
+        transform = ImageClassification(crop_size=64, resize_size=72)
+    batch = torch.stack([transform(image) for image in images])
     as_if_trained(model, batch)
+    if auto:
+        fit_head(model, batch)
+        images = [ImageEnhance.Brightness(image).enhance(0.2) for image in images]
+        batch = torch.stack([transform(image) for image in images])
     prefix, wrapped, is_zip = WAYS[(*FAMILIES, *OTHERS).index(name) % len(WAYS)]
     torch.save(wrapped(model.state_dict(prefix=prefix)), path, _use_new_zipfile_serialization=is_zip)
 
-    ours, expected = load_model(str(path), architecture=name), model(batch).numpy()
+    options = Config().updated({"architecture": name} | (SMALL if auto else {})).model_options
+    ours, expected = load_model(str(path), *options), model(batch).numpy()
     error = np.abs(output_of(ours, images).logits - expected).max()
     leaves = named_leaves(ours.params)
     if auto:
-        export = by_auto(name, path, photos)
+        export = by_auto(name, path, images)
     else:
         export = folder / "export"
         export_model(ours, {key: leaves[key] * np.float32(1.01) for key in ours.norm_names(all_norms)}, None, export)
@@ -114,7 +135,9 @@ def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--photos", type=Path, required=True)
     parser.add_argument("--only", default="", help="a pattern for the architectures to check")
-    parser.add_argument("--auto", action="store_true", help="adapt one of each family by the command, on 64 photos")
+    parser.add_argument(
+        "--auto", action="store_true", help="adapt one of each family by the command, to 64 dark photos"
+    )
     options, errors = parser.parse_args(), []
     photos = sorted(path for path in options.photos.rglob("*") if path.is_file())[:64]
     for name in FAMILIES if options.auto else (*FAMILIES, *OTHERS):
