@@ -38,8 +38,8 @@ def _phases(num_classes: int, facts: Facts) -> list[Phase]:
     needed = sum(phase.share for phase in of_head)
     if facts.online or needed <= _MOST_FOR_THE_HEAD:
         return body.phases(facts, 1 - needed) + of_head
-    # The budget is short. Among few classes, matching the mix gains more for it than gradient steps do.
-    is_worth_it = facts.anatomy.batch_norms() or num_classes >= MANY_CLASSES
+    # If matching the mix alone is short of budget, then among few classes it gains more for it than gradient steps do.
+    is_worth_it = facts.anatomy.batch_norms() or num_classes >= MANY_CLASSES or of_head[0].share <= _MOST_FOR_THE_HEAD
     of_body = body.phases(facts, 0.5) if is_worth_it else []
     return of_body + [dataclasses.replace(phase, share=0.5 * phase.share / needed) for phase in of_head]
 
