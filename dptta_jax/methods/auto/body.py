@@ -49,7 +49,7 @@ def phases(facts: Facts, share: float) -> list[Phase]:
     else:
         images = checked and 2 * checked
         found = [Phase(coarse_to_fine(), 1, share - check_share, images, "gradient", carries_on=not folder)]
-    # Entropy entrenches the commonest class, which a skewed mix would take for progress. So steps are judged without it.
+    # Steps are judged without the mix: they entrench the commonest class, which a skewed mix would take for progress.
     mix, names = facts.class_mix if layers else None, None if facts.class_mix else facts.class_names
     query = check(reach, mix, names, shifted, None if layers or folder else _CHECK)
     return found and [*found, Phase(query, 1, check_share, checked, _CHECK)]
