@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from dptta_jax.config.files import default_config
     from dptta_jax.serving.adapter import Adapter
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Adapter",
     "ClippedSum",

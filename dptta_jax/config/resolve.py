@@ -91,7 +91,7 @@ def _resolved(config: Config, setup: Setup, facts: Facts, privacy: Any, choice: 
     recipe = phases_for(config, setup.classifier.num_classes, facts, setup.own)
     recipe = recipe.with_method(with_options(recipe.method, config)) if recipe.method else recipe
     span = _span(recipe, config, setup.stream)
-    stated = vars(recipe) | {"version": facts.version, "class_shares": facts.class_mix}
+    stated: dict[str, Any] = vars(recipe) | {"version": facts.version, "class_shares": facts.class_mix}
     return ResolvedRecipe(**stated, config=config, privacy=privacy, choice=choice, span=span)
 
 
