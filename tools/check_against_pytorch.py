@@ -7,11 +7,13 @@ python -m tools.check_against_pytorch [--record] [--photos=FOLDER] [--only=PATTE
 import argparse
 import json
 import re
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import timm
 import torch
@@ -23,7 +25,6 @@ from timm.data.model_config import resolve_input_data_config
 
 from dptta_jax.methods.records import all_norms
 from dptta_jax.models.export import export_model
-from dptta_jax.models.hub import checkpoint_folder
 from dptta_jax.models.loading import load_layout, load_model
 from dptta_jax.models.weights import parameter_shapes
 from dptta_jax.trees import named_leaves
@@ -146,9 +147,7 @@ def check_real(photos: Path, scratch: Path) -> list[float]:
     transformers.AutoModelForImageClassification.from_pretrained(HEADLESS, num_labels=10).save_pretrained(
         scratch / "head"
     )
-    (scratch / "head/preprocessor_config.json").write_bytes(
-        (checkpoint_folder(HEADLESS) / "preprocessor_config.json").read_bytes()
-    )
+    shutil.copy(huggingface_hub.hf_hub_download(HEADLESS, "preprocessor_config.json"), scratch / "head")
     sources = {name: name for name in REAL} | {f"{HEADLESS} with a random head": str(scratch / "head")}
     return [compare(name, source, images)[1] for name, source in sources.items()]
 
