@@ -80,7 +80,7 @@ def _update(state: Means, release: Release, context: Context) -> Means:
 
 
 def _row_lengths(context: Context) -> np.ndarray:
-    weight = np.float32(context.candidate[f"{context.anatomy.head}.weight"])
+    weight = jnp.asarray(context.candidate[f"{context.anatomy.head}.weight"], jnp.float32)
     rows = np.asarray(context.anatomy.logits_of(weight.reshape(len(weight), -1).T)).T
     return np.linalg.norm(rows - rows.mean(0), axis=1, keepdims=True)
 

@@ -59,7 +59,7 @@ def batch_norm_statistics(anatomy: Anatomy, layers: Sequence[str]) -> tuple[Quer
         return Statistics(tensors, count, number, reach, Layer(*padded))
 
     def init(context: Context) -> Statistics:
-        return at_round({name: np.float32(context.candidate[name]) for layer in layers for name in _names(layer)}, 0)
+        return at_round({n: np.asarray(context.candidate[n], np.float32) for layer in layers for n in _names(layer)}, 0)
 
     def update(state: Statistics, release: Release, context: Context) -> Statistics:
         name = layers[int(state.number)]
@@ -135,6 +135,6 @@ def _estimate(anatomy: Anatomy, tensors: Tensors, layer: str) -> Layer:
 
 
 def _blended(anatomy: Anatomy, estimate: Layer, layer: str) -> dict[str, np.ndarray]:
-    source = {name: np.float32(anatomy.tensors[name]) for name in _names(layer)}
-    pairs = zip(source.items(), (estimate.mean, estimate.variance), strict=True)
-    return {name: np.float32(before + (1 - _SOURCE_SHARE) * (now - before)) for (name, before), now in pairs}
+    source = np.array([anatomy.tensors[name] for name in _names(layer)], np.float32)
+    blended = source + (1 - _SOURCE_SHARE) * (np.array([estimate.mean, estimate.variance], np.float32) - source)
+    return dict(zip(_names(layer), blended, strict=True))
