@@ -110,6 +110,8 @@ def verdict_of(query, source, candidate, kept=None, reports=None, **options):
     [
         ((EVEN, 3), (EVEN, 4), {}, True),
         ((EVEN, 4), (EVEN, 4), {}, False),
+        ((EVEN, 4), (EVEN, 4.2), {}, True),
+        ((EVEN, 4), (EVEN, 4.2), {"margin": 0.04}, False),
         ((EVEN, 3), (ONE, 6), {}, False),  # sure, and collapsed
         ((ONE, 6), (HALF, 4.5), {}, False),  # it has more information, and is wrong on half of a one-class stream
         ((ONE, 6), (HALF, 4.5), {"shifted": lambda tensors: 1.0}, False),

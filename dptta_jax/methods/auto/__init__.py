@@ -33,14 +33,14 @@ def auto(num_classes: int, facts: Facts) -> Recipe:
 
 def _phases(num_classes: int, facts: Facts) -> list[Phase]:
     if facts.class_mix is None:
-        return body.phases(facts, 1.0)
+        return body.phases(num_classes, facts, 1.0)
     of_head = head.phases(num_classes, facts)
     needed = sum(phase.share for phase in of_head)
     if facts.online or needed <= _MOST_FOR_THE_HEAD:
-        return body.phases(facts, 1 - needed) + of_head
+        return body.phases(num_classes, facts, 1 - needed) + of_head
     # If matching the mix alone is short of budget, then among few classes it gains more for it than gradient steps do.
     is_worth_it = facts.anatomy.batch_norms() or num_classes >= MANY_CLASSES or of_head[0].share <= _MOST_FOR_THE_HEAD
-    of_body = body.phases(facts, 0.5) if is_worth_it else []
+    of_body = body.phases(num_classes, facts, 0.5) if is_worth_it else []
     return of_body + [dataclasses.replace(phase, share=0.5 * phase.share / needed) for phase in of_head]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dptta_jax.methods import equaliser
-from dptta_jax.methods.auto.gradient import coarse_to_fine
+from dptta_jax.methods.auto.gradient import MANY_CLASSES, coarse_to_fine
 from dptta_jax.methods.inputs import Facts, Tensors
 from dptta_jax.methods.phases import Phase
 from dptta_jax.methods.queries import statistics
@@ -17,6 +17,8 @@ _CHECK = "check"
 _CHECK_PART, _MOST_CHECK_NOISE = 0.22, 0.045
 _ONLINE_CHECK_NOISE = 0.012
 _OF_STATISTICS, _OF_STEPS = 0.7, 0.25  # the check's reach: gradient steps change each image's answer far less
+# Its margin for steps among many classes. There, wrong answers can be entrenched with no class growing crowded.
+_AMONG_MANY = 0.04
 
 _DEPTH = 0.75  # the last layers hold the class mix more than the shift
 _LAYERS_A_PROGRAM, _MOST_PROGRAMS = 5, 6
@@ -30,7 +32,7 @@ _PASSES, _FREE_WORK = 2.2, 25e6 * 224**2 * 1000
 _SHIFTED = (0.3, 0.45)
 
 
-def phases(facts: Facts, share: float) -> list[Phase]:
+def phases(num_classes: int, facts: Facts, share: float) -> list[Phase]:
     """With this share of the budget in all. None if the images are too few."""
     layers, sigma = list(facts.anatomy.batch_norms()), facts.noise_multiplier
     layers, check_share = layers[: round(_DEPTH * len(layers))], share * _CHECK_PART
@@ -51,7 +53,8 @@ def phases(facts: Facts, share: float) -> list[Phase]:
         found = [Phase(coarse_to_fine(), 1, share - check_share, images, "gradient", carries_on=not folder)]
     # Steps are judged without the mix: they entrench the commonest class, which a skewed mix would take for progress.
     mix, names = facts.class_mix if layers else None, None if facts.class_mix else facts.class_names
-    query = check(reach, mix, names, shifted, None if layers or folder else _CHECK)
+    margin = _AMONG_MANY if num_classes >= MANY_CLASSES and not layers else None
+    query = check(reach, mix, names, shifted, None if layers or folder else _CHECK, margin)
     return found and [*found, Phase(query, 1, check_share, checked, _CHECK)]
 
 

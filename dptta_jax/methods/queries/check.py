@@ -61,6 +61,7 @@ def check(
     names: Sequence[str] | None = None,
     shifted: Callable[[Tensors], float] = lambda tensors: 0.0,
     pooled_with: str | None = None,
+    margin: float | None = None,
 ) -> Query:
     """Keeps a candidate that is clearly better than the source, and no worse than the kept model.
 
@@ -69,6 +70,7 @@ def check(
         names: of the classes. With them and no mix, it notes when the predictions look collapsed.
         shifted: `shifted(tensors)` says, from 0 to 1, how surely a model's tensors show a shift of the images.
         pooled_with: its own phase's name, if the candidate changes slowly, so that the last check still counts.
+        margin: the gain that does not yet count. By default it is a small part of `reach`.
     """
 
     def update(state: Check, release: Release, context: Context) -> Check:
@@ -76,7 +78,7 @@ def check(
             return state
         found = _pooled(found, context.reports.get(pooled_with or "", {}), reach)
         gains, doubt = _gains(found, reach, _worth_of_less_crowding(found, context, shifted) if mix is None else 1.0)
-        verdict = _verdict(gains[0], gains[1] if state.has_kept else None, doubt, _MARGIN * reach)
+        verdict = _verdict(gains[0], gains[1] if state.has_kept else None, doubt, margin or _MARGIN * reach)
         served = found.predictions[{True: 0, False: 1, "source": 2}[verdict]]
         largest = (int(served.argmax()), served.max())
         changes = np.array([found.confidence, found.crowding])
