@@ -38,6 +38,14 @@ def distinct_files(stream: Stream) -> tuple[list[File], np.ndarray]:
     return [(stream.visits[visit].domain, item) for visit, item in slots], numbers
 
 
+def possible_copies(files: list[File], of: Sequence[File]) -> list[File]:
+    """Without those whose size shows that they are no copy of any, so that they need not be read."""
+    if not all(domain.sizes for domain, _ in of):
+        return files
+    sizes = {domain.sizes[index] for domain, index in of}
+    return [(domain, index) for domain, index in files if not domain.sizes or domain.sizes[index] in sizes]
+
+
 def first_copies(files: Sequence[File]) -> np.ndarray:
     """For each file, the place of the first that has the same bytes. A file is read only as far as that needs."""
     keys = np.zeros(len(files), [("size", np.int64), ("head", "V32"), ("whole", "V32")])

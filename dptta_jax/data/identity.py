@@ -6,7 +6,7 @@ import hashlib
 import numpy as np
 
 from dptta_jax.data.catalog import Domain
-from dptta_jax.data.copies import distinct_files, first_copies, first_of
+from dptta_jax.data.copies import distinct_files, first_copies, first_of, possible_copies
 from dptta_jax.data.labels.classes import as_number
 from dptta_jax.data.order import PADDING, Stream
 from dptta_jax.errors import UserError
@@ -87,10 +87,7 @@ def shared_photo(public: Stream, private: Stream, by_content: bool = True) -> st
             return domain.files[index]
     if not by_content:
         return None
-    if all(domain.sizes for domain, _ in own):
-        sizes = {domain.sizes[index] for domain, index in own}
-        theirs = [(domain, index) for domain, index in theirs if not domain.sizes or domain.sizes[index] in sizes]
-    originals = first_copies(own + theirs)[len(own) :].tolist()
+    originals = first_copies(own + possible_copies(theirs, own))[len(own) :].tolist()
     return next((own[place][0].files[own[place][1]] for place in originals if place < len(own)), None)
 
 

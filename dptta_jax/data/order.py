@@ -46,6 +46,11 @@ class Stream:
     def notes(self) -> list[str]:
         return list(dict.fromkeys(note for visit in self.visits for note in visit.domain.notes))
 
+    def items_at(self, slots: np.ndarray) -> list[tuple[Visit, int]]:
+        """The visit, and the place in its domain, of each flagged slot in turn."""
+        pairs = zip(self.visit[slots].tolist(), self.item[slots].tolist(), strict=True)
+        return [(self.visits[visit], item) for visit, item in pairs]
+
     def per_slot(self, per_visit: Sequence[np.ndarray]) -> np.ndarray:
         """Looks each slot's image up in an array for its domain. Padding gets -1."""
         offsets = np.cumsum([0, *map(len, per_visit)])

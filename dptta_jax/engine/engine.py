@@ -120,7 +120,7 @@ class Engine:
 
     def context(self, state: State) -> Context:
         classifier = self.forward.classifier
-        source, named = classifier.anatomy.tensors, zip(self.recipe.names, state.reports, strict=True)
+        source, named = self._source, zip(self.recipe.names, state.reports, strict=True)
 
         def predict(images: np.ndarray, tensors: Tensors | None = None) -> Any:
             return self.forward.predict(images, {**state.candidate.tensors, **self._checked(tensors or {})})

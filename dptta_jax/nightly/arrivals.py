@@ -12,7 +12,7 @@ from typing import NamedTuple
 from dptta_jax.data.catalog import Domain
 from dptta_jax.data.identity import owner_key
 from dptta_jax.data.loader import core_count, read_image
-from dptta_jax.data.order import PADDING, Stream
+from dptta_jax.data.order import PADDING
 from dptta_jax.nightly.backlog import Picture
 from dptta_jax.running.trial import Trial
 from dptta_jax.serving.ledger import Ledger
@@ -35,8 +35,7 @@ def arrivals_in(trial: Trial, ledger: Ledger) -> list[Arrival]:
     is_of_files = all(visit.domain.path for visit in stream.visits)
     files = () if is_of_files else [source, *source.rglob("*")]  # that hold many images each
     changed = max((_times(file) for file in files), default=(0, 0))
-    for visit, item in slots_of(stream):
-        name, domain = stream.visits[visit]
+    for (name, domain), item in stream.items_at(stream.visit != PADDING):
         path = os.path.abspath(domain.path(item)) if domain.path else f"{data.source}/{name}/{domain.files[item]}"
         version = f"{name} {data.severity} " * trial.catalog.has_severities
         base, (touched, written) = posixpath.basename(path), _times(path) if domain.path else changed
@@ -72,11 +71,6 @@ def pictures_of(trial: Trial, files: Sequence[tuple[Domain, int, str | None]]) -
 
     with ThreadPoolExecutor(min(core_count(), 32)) as pool:
         yield from pool.map(lambda file: read(*file), files)
-
-
-def slots_of(stream: Stream) -> list[tuple[int, int]]:
-    real = stream.visit != PADDING
-    return list(zip(stream.visit[real].tolist(), stream.item[real].tolist(), strict=True))
 
 
 def _times(path: str | Path) -> tuple[int, int]:

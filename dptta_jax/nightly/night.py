@@ -12,7 +12,7 @@ from dptta_jax.config.unread import unread_fields
 from dptta_jax.data.order import PADDING
 from dptta_jax.errors import UserError
 from dptta_jax.nightly import release, settings
-from dptta_jax.nightly.arrivals import arrivals_in, pictures_of, slots_of, tallied
+from dptta_jax.nightly.arrivals import arrivals_in, pictures_of, tallied
 from dptta_jax.nightly.backlog import Backlog
 from dptta_jax.running.plan import Planner
 from dptta_jax.running.trial import Trial
@@ -121,6 +121,6 @@ class Night:
     def _never_adapted_on(trial: Trial, backlog: Backlog) -> CheckData:
         assert trial.check is not None
         stream, known = trial.check.stream, np.zeros(trial.check.stream.visit.shape, bool)
-        files = [(stream.visits[visit].domain, item, None) for visit, item in slots_of(stream)]
+        files = [(visit.domain, item, None) for visit, item in stream.items_at(stream.visit != PADDING)]
         known[stream.visit != PADDING] = [bool(one and backlog.knows(one)) for one in pictures_of(trial, files)]
         return trial.check.without(known, "were in data.source on an earlier night")

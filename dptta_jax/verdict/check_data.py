@@ -12,7 +12,7 @@ from dptta_jax.classifier import Classifier
 from dptta_jax.config.schema import Config
 from dptta_jax.data import identity
 from dptta_jax.data.catalog import CLEAN
-from dptta_jax.data.copies import distinct_files, first_copies
+from dptta_jax.data.copies import distinct_files, first_copies, possible_copies
 from dptta_jax.data.labels.classes import NO_LABEL, ClassIndex
 from dptta_jax.data.loader import load_batches, read_image
 from dptta_jax.data.order import PADDING, Stream, arrange
@@ -43,7 +43,7 @@ class CheckData:
         stream, slots = self.stream, slots & (self.stream.visit != PADDING)
         if not slots.any():
             return self
-        files = listed((stream.visits[v].domain.files[i] for v, i in zip(*_at(stream, slots), strict=True)), 2)
+        files = listed((visit.domain.files[item] for visit, item in stream.items_at(slots)), 2)
         if slots.sum() == stream.images:
             raise UserError(f"check_data has nothing to check on: all its labelled images {why} ({files}).")
         note = f"check_data: left out {slots.sum():,} of its images, which {why} ({files})."
@@ -85,8 +85,8 @@ def open_check_data(config: Config, classifier: Classifier, index: ClassIndex, a
         except UserError as error:
             raise UserError(f"{error} Move them out of data.source, or give their labels in data.labels.") from None
     unreadable, real = np.zeros(check.stream.visit.shape, bool), check.stream.visit != PADDING
-    slots = zip(*_at(check.stream, real), strict=True)
-    unreadable[real] = [isinstance(read_image(visits[v].domain, i, inputs, preprocess), str) for v, i in slots]
+    items = check.stream.items_at(real)
+    unreadable[real] = [isinstance(read_image(visit.domain, item, inputs, preprocess), str) for visit, item in items]
     return check.without(unreadable, "cannot be read")
 
 
@@ -121,17 +121,11 @@ def _visits(config: Config, index: ClassIndex) -> tuple[list[Visit], list[str]]:
 
 def _also_in(stream: Stream, other: Stream) -> np.ndarray:
     """Which slots show a stored image that `other` shows too, by a link or as a copy."""
-    (own, file_of), theirs = distinct_files(stream), distinct_files(other)[0]
-    if all(domain.sizes for domain, _ in own):  # only files of these sizes need reading
-        sizes = {domain.sizes[index] for domain, index in own}
-        theirs = [(domain, index) for domain, index in theirs if not domain.sizes or domain.sizes[index] in sizes]
+    own, file_of = distinct_files(stream)
+    theirs = possible_copies(distinct_files(other)[0], own)
     found = np.zeros(stream.visit.shape, bool)
     found[stream.visit != PADDING] = (first_copies(theirs + own)[len(theirs) :] < len(theirs))[file_of]
     return found
-
-
-def _at(stream: Stream, slots: np.ndarray) -> tuple[list[int], list[int]]:
-    return stream.visit[slots].tolist(), stream.item[slots].tolist()
 
 
 def _without(stream: Stream, slots: np.ndarray) -> Stream:
