@@ -28,7 +28,7 @@ class PrivateState(NamedTuple):
 
 def private_step(adaptation: Adaptation, batching: Batching, noise: str, steps: int | None) -> Step:
     """`steps` is the length of the longest noise epoch, or None if it is not known."""
-    layout, rho = Release(adaptation), adaptation.objective.rho
+    layout, objective, rho = Release(adaptation), adaptation.objective, adaptation.objective.rho
     strategy = adaptation.dynamics.strategy(noise, steps)
 
     def privatizer(clip_norm: PyTree, sigma: PyTree, key: PyTree = None) -> optax.GradientTransformationExtraArgs:
@@ -74,4 +74,5 @@ def private_step(adaptation: Adaptation, batching: Batching, noise: str, steps: 
         total, info = gather(state.learner, params, hyper, batch, 0)
         return release(state, params, hyper, total), info
 
-    return Step(init, step, reset, SplitStep(gather, release, layout.size))
+    is_given_keys = objective.probe or objective.example_loss or objective.statistics
+    return Step(init, step, reset, SplitStep(gather, release, layout.size, not (strategy.decays or is_given_keys)))

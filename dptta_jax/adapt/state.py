@@ -67,6 +67,7 @@ class SplitStep(NamedTuple):
     gather: Callable[[Learner, PyTree, Hyper, Batch, PyTree], tuple[jax.Array, Info]]
     release: Callable[[PyTree, PyTree, Hyper, jax.Array], PyTree]
     size: int  # of the sum
+    terms_cancel: bool  # whether steps have independent noise, and an image's term is the same in any slot of one
 
 
 class Step(NamedTuple):

@@ -18,6 +18,7 @@ from dptta_jax.errors import UserError
 from dptta_jax.methods.inputs import Context, Release, Tensors
 from dptta_jax.methods.phases import Query, Recipe
 from dptta_jax.privacy import keys
+from dptta_jax.privacy.repeats import content_cost
 from dptta_jax.trees import PyTree
 
 
@@ -79,6 +80,7 @@ class Engine:
         With `answer`, it gives their `Info` too, which has the kept model's logits.
         """
         info, pending = None, state.pending + arrivals.slots
+        state = state._replace(by_content=arrivals.by_content or (state.by_content and state.pending > 0))
         arrivals = self.forward.decoded_once(arrivals, self._folder)
         seen_by = functools.cache(functools.partial(self.forward.seen, arrivals=arrivals))
         if query := self.query_of(state):
@@ -226,14 +228,26 @@ class Engine:
         return self.forward.laid_over({name: value for name, value in overlay.tensors.items() if name not in own})
 
     def _multiplier(self, state: State) -> float:
-        return float(self._hyper.noise_multiplier * self._rounds[state.at.phase][state.at.round].noise)
+        planned = self._hyper.noise_multiplier * self._rounds[state.at.phase][state.at.round].noise
+        return float(planned * self._content_cost(state))
+
+    def _content_cost(self, state: State) -> float:
+        """The factor on this sum's noise. A picture's terms in two slots cancel unless they read the slots' keys."""
+        if not state.by_content:
+            return 1.0
+        if query := self.query_of(state):
+            return content_cost(not self._queries.is_random(query, state.query))
+        assert self.gradient is not None
+        return content_cost(self.gradient.terms_cancel)
 
     def _hyper_of(self, state: State) -> Hyper:
-        return self._placed_hyper(self._multiplier(state))
+        return self._placed_hyper(self._multiplier(state), self._content_cost(state))
 
-    def _hyper_with(self, multiplier: float) -> Hyper:
+    def _hyper_with(self, multiplier: float, cost: float) -> Hyper:
+        """η was chosen for the noise without that cost, so it shrinks to leave as much noise in θ."""
         assert self.gradient is not None
-        return self.gradient.put(self._hyper._replace(noise_multiplier=multiplier).as_arrays())
+        hyper = self._hyper._replace(noise_multiplier=multiplier, learning_rate=self._hyper.learning_rate / cost)
+        return self.gradient.put(hyper.as_arrays())
 
     def _checked(self, tensors: Tensors) -> dict[str, np.ndarray]:
         source = self._source

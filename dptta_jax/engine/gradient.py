@@ -29,6 +29,7 @@ class GradientPrograms:
                 total, info = split.gather(learner, params, hyper, batch, first_slot)
                 return before + total, info
 
+            self.terms_cancel = split.terms_cancel
             self.gather = compile_sharded(gather, mesh, (REPLICATED, BY_IMAGE), (REPLICATED, BY_IMAGE))
             self.release, self.nothing = replicated(split.release), self.put(np.zeros(split.size, np.float32))
 

@@ -95,6 +95,9 @@ class Queries:
     def zeros(self, query: Query) -> PyTree:
         return self._program(query, np.float32(0)).zeros
 
+    def is_random(self, query: Query, state: PyTree) -> bool:
+        return "key" in self._program(query, state).reads
+
     def shaped(self, query: Query, state: PyTree, values: np.ndarray) -> PyTree:
         leaves, structure = jax.tree.flatten(self._program(query, state).zeros)
         parts = np.split(np.float32(values), np.cumsum([leaf.size for leaf in leaves])[:-1])

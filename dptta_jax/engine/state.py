@@ -52,6 +52,7 @@ class State(NamedTuple):
     total: Any = None  # the sum that has no noise yet
     pending: int = 0  # the slots that it spans
     reports: tuple[dict[str, Any], ...] = ()  # one for each phase
+    by_content: bool = False  # whether any arrivals in `total` were
 
     def __repr__(self) -> str:
         return "State(<secret>)"
@@ -63,6 +64,7 @@ class Arrivals(NamedTuple):
     slots: int  # that are not padding. This is public, unlike which images could be read
     load: Callable[[], Batch]
     place: int | None = None  # its number in a folder that is read again
+    by_content: bool = False  # whether any would add nothing if its picture had come before. This is public too
 
 
 def differing(tensors: Tensors, others: Tensors) -> dict[str, np.ndarray]:

@@ -6,7 +6,6 @@ the files' names and times alone, and the count has noise. docs/nightly.md has t
 
 import collections
 import dataclasses
-import hashlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from dptta_jax.engine.queries import released
-from dptta_jax.serving.ledger import Ledger
+from dptta_jax.privacy.repeats import content_cost
+from dptta_jax.serving.ledger import Ledger, picture_key
 
 COUNT_NOISE = 3  # in units of σ
-# Replacing a picture changes at most three terms, and two of them in one sum: 2² + 1² = 5, where a run has 2².
-COST = math.sqrt(5 * (1 + COUNT_NOISE**-2)) / 2  # the factor on μ
+COST = content_cost(cancels=True) * math.hypot(1, 1 / COUNT_NOISE)  # the factor on μ
 _PLAUSIBLE = 4  # standard deviations
 
 
@@ -30,7 +29,7 @@ class Picture:
 
     @property
     def keys(self) -> list[str]:
-        return [f"pixels\0{digest(self.pixels).hex()}", f"bytes\0{self.stored}"]
+        return [picture_key(self.pixels), f"bytes\0{self.stored}"]
 
 
 class Backlog:
@@ -50,13 +49,15 @@ class Backlog:
         return any(self._ledger.seen(picture.keys))
 
     def add(self, picture: Picture) -> None:
-        """No picture's fate may depend on another's fate, or one change could run on through many of them.
+        """An owner's places follow from its own pictures alone, or one change could run on through many owners.
 
-        So a picture uses up one of its owner's places even if it is known, and is known even if it got no place.
+        So a picture uses up a place even if it is known. One that got no place leaves no mark, or an owner could take
+        any number of terms out of the others' sums.
         """
         is_known, keys = self.knows(picture), picture.keys
         has_place = self._ledger.admits(picture.owner, keys[0], self._limit) if picture.owner else True
-        self._ledger.mark(keys)
+        if has_place:
+            self._ledger.mark(keys)
         self.tonight["known" if is_known else "new" if has_place else "past_limit"] += 1
         if has_place and not is_known:
             self.pictures.append(picture.pixels)
@@ -80,7 +81,3 @@ class Backlog:
 
     def clear(self) -> None:
         self.pictures, self.public["counted"] = [], 0
-
-
-def digest(pixels: np.ndarray) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(pixels).data).digest()

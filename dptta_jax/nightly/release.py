@@ -22,8 +22,8 @@ from dptta_jax.engine.engine import Engine
 from dptta_jax.engine.gradient import GradientPrograms
 from dptta_jax.engine.queries import Queries
 from dptta_jax.engine.state import SOURCE, Arrivals, Overlay, State
-from dptta_jax.nightly.backlog import digest
 from dptta_jax.running.loop import progress_bar
+from dptta_jax.serving.ledger import digest
 
 
 def recipe_for(count: int, given: Config, setup: Setup, lasting: ResolvedRecipe, like: Domain) -> ResolvedRecipe:

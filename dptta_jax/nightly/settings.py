@@ -16,7 +16,7 @@ from dptta_jax.errors import UserError
 from dptta_jax.methods.registry import canonical, source_hash
 from dptta_jax.models.export import FORMAT_VERSION, STATEMENT
 from dptta_jax.nightly.backlog import COST
-from dptta_jax.privacy.statement import ALL_NIGHTS, TUNED_ON_THE_STREAM, privacy_statement, with_caveat
+from dptta_jax.privacy.statement import ALL_NIGHTS, IN_ALL_FILES, TUNED_ON_THE_STREAM, privacy_statement, with_caveat
 from dptta_jax.running.stream_checks import with_fitting_delta
 from dptta_jax.running.trial import Trial
 from dptta_jax.running.tuning import source_name
@@ -96,7 +96,7 @@ def lasting_recipe(given: Config, listed: Trial, setup: Setup, saved: Saved | No
     if not recipe.privacy:
         return recipe
     privacy: Any = privacy_statement(sigma, given.delta, given.noise, given.max_appearances, COST, ids=given.data.ids)
-    privacy["adjacency"] += ", in every file that holds them"
+    privacy["adjacency"] += IN_ALL_FILES
     privacy["covers"].append(ALL_NIGHTS)
     if recipe.choice.tuned_on == source_name(given.data.source):
         privacy = with_caveat(privacy, TUNED_ON_THE_STREAM)

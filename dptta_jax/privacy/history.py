@@ -62,8 +62,10 @@ def whole_statement(history: Mapping[str, Any]) -> dict[str, Any] | None:
     if any(statement.get("mu_per_photo") for statement in statements):
         mu = math.hypot(*(statement.get("mu_per_photo") or statement["mu"] for statement in statements))
         totals |= {"mu_per_photo": mu, "epsilon_per_photo": composed_epsilon([2 / mu], delta)}
-    if len({statement["unit"] for statement in statements}) > 1:  # every unit holds an image
-        totals |= {"unit": "image", "adjacency": adjacency("image")}
+    units = {statement["unit"] for statement in statements}
+    totals["unit"] = units.pop() if len(units) == 1 else "image"  # every unit holds an image
+    conditions = dict.fromkeys(one["adjacency"].removeprefix(adjacency(one["unit"])) for one in statements)
+    totals["adjacency"] = adjacency(totals["unit"]) + "".join(conditions)
     caveats = dict.fromkeys(caveat for statement in statements for caveat in statement.get("caveats", ()))
     return statements[-1] | totals | {"caveats": list(caveats), "history": history}
 

@@ -8,6 +8,15 @@ import numpy as np
 from dptta_jax.privacy.strategies import Strategy
 
 
+def content_cost(cancels: bool) -> float:
+    """The factor on μ for knowing pictures by their content, and learning from the first copy of each alone.
+
+    Replacing a picture changes one term by 2C, and takes out that of a later copy of the new picture. If that picture's
+    two terms cancel when they are in one sum, and different sums have independent noise, the squares add.
+    """
+    return (math.hypot(2, 1) if cancels else 2 + 1) / 2
+
+
 def repeat_cost(epochs: Sequence[np.ndarray], strategy: Strategy) -> float:
     """A bound on the factor by which repeats multiply μ, for the worst record.
 

@@ -18,6 +18,8 @@ NOT_COVERED = [
     "float32 rounding, whose size docs/guarantee.md gives",
 ]
 ALL_NIGHTS = "the models of all earlier nights of the same state"
+IN_ALL_FILES = ", in every file that holds them"  # each of these ends an adjacency
+IN_ALL_COPIES = ", in every copy that came without an id"
 TUNED_ON_THE_STREAM = (
     "The step size was chosen on these same images, or on other versions of them. ε does not cover that choice: "
     "tune on public images, with tuning_data."

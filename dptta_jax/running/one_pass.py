@@ -49,7 +49,7 @@ class OnePassDriver:
         is_private = any(trial.config.mode == "dp" for trial in self._wave)
         batches = read_batches(self._wave[0], range(self.outputs.steps, stream.steps), self._mesh, is_private)
         with contextlib.closing(batches):
-            for slots, load, step in batches:
+            for slots, load, step, _ in batches:
                 batch = load()
                 for number, cohort in enumerate(cohorts):
                     if step and step in stream.starts and episodic[number].any():

@@ -1,6 +1,7 @@
 """All that an `Adapter` holds: a source model, its recipe and history, the ledger, and a session on the devices."""
 
 import dataclasses
+import itertools
 import logging
 import os
 import threading
@@ -17,7 +18,7 @@ from dptta_jax.privacy.history import describe_history
 from dptta_jax.privacy.statement import with_count
 from dptta_jax.serving.calls import AdapterState
 from dptta_jax.serving.forks import check_not_forked
-from dptta_jax.serving.ledger import ARRAYS, Ledger
+from dptta_jax.serving.ledger import ARRAYS, Ledger, picture_key
 from dptta_jax.serving.lineage import Lineage
 from dptta_jax.serving.options import adapter_recipe, setup_for
 from dptta_jax.serving.saved import Saved, write_saved
@@ -69,6 +70,17 @@ class AdaptedModel:
                 f"{known.dtype}{list(known.shape)}. Keep to one type and shape. None of this call was used."
             )
         return self._session
+
+    def hashes(self, images: np.ndarray, ids: Any, files: list[str | None]) -> list[tuple[int | None, int | None]]:
+        """For a `Call`. Without `ids` a file is its own id, and under a guarantee a picture is known by its pixels."""
+        if ids is not None:
+            return [(named, None) for named in self.ledger.hashes(ids, len(images))]
+
+        def hashed(key: str | None) -> int | None:
+            return self.ledger.hashes(key, 1)[0] if key else None
+
+        pictures = [picture_key(image) if self.recipe.privacy else None for image in images]
+        return [(hashed(file), hashed(picture)) for file, picture in itertools.zip_longest(files, pictures)]
 
     @property
     def counts(self) -> dict[str, int]:

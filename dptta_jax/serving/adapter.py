@@ -29,7 +29,7 @@ class Adapter:
     """Answers each call at once, and takes one step each time `batch_size` images have arrived. Thread-safe.
 
     In mode `dp`, the default, the adapted parameters are (ε, δ)-DP for replacing any one image, however long the
-    stream, provided that no record is learnt from more than `max_appearances` times. An image's own logits are not.
+    stream and however often it comes, provided that any `ids` are true. An image's own logits are not.
 
     >>> adapter = Adapter(model="demo", method="tent", epsilon=10)
     >>> adapter(np.zeros((3, 28, 28, 1), np.uint8), ids=["a.png", "b.png", "a.png"]).shape
@@ -67,16 +67,15 @@ class Adapter:
     def __call__(self, images: Any, ids: Any = None) -> np.ndarray:
         """Logits [images, classes] for paths, files' bytes, PIL images or HWC arrays, which then join the stream.
 
-        `ids` names each image's record, which is by default the file, if it is given by its path. A record that has
-        been learnt from `max_appearances` times is answered, takes no slot and teaches nothing. If any image is bad,
-        or the call is interrupted, none of its images is used.
+        `ids` names each image's record. One that has been learnt from `max_appearances` times is answered, takes no
+        slot and teaches nothing. Without `ids`, a picture is known by its pixels and learnt from once, which costs
+        some more noise. If any image is bad, or the call is interrupted, none of its images is used.
         """
         check_not_forked()
-        images, ledger = several(images), self._model.ledger
+        images = several(images)
         files = [] if ids is not None or hasattr(images, "shape") else list(map(file_id, images))
         prepared = self._model.source.prepare(images)
-        own = [ledger.hashes(file, 1)[0] if file else None for file in files or [None] * len(prepared)]
-        call = Call(prepared, own if ids is None else ledger.hashes(ids, len(prepared)))
+        call = Call(prepared, self._model.hashes(prepared, ids, files))
         return self._model.session_for(prepared).calls.answer(call) if len(prepared) else self._no_logits()
 
     def predict(self, images: Any, *, source: bool = False) -> np.ndarray:

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -16,14 +17,14 @@ from typing import NamedTuple
 import numpy as np
 
 from dptta_jax.health.sampling import NO_SAMPLE, Sample, sampled
-from dptta_jax.serving.feeder import Feeder, Position
+from dptta_jax.serving.feeder import Feeder, Position, Slots
 from dptta_jax.serving.ledger import Ledger
 
 
 @dataclasses.dataclass(eq=False)
 class Call:
     images: np.ndarray
-    hashes: Sequence[int | None]  # of each image's id
+    hashes: Sequence[tuple[int | None, int | None]]  # of each image's id, and of its pixels if it is known by them
     logits: np.ndarray | None = None
 
 
@@ -37,7 +38,7 @@ class AdapterState(NamedTuple):
     # What the last pass still owes. Handing it over twice does no harm.
     answers: tuple[tuple[Call, np.ndarray], ...] = ()
     counts: tuple[tuple[int, int], ...] = ()
-    latest: tuple[int | None, ...] = ()  # the last `at.pending` of these are the pending images' hashes
+    latest: tuple[tuple[int | None, ...], ...] = ()  # the last `at.pending` of these are the pending images' hashes
 
 
 class CallQueue:
@@ -64,7 +65,7 @@ class CallQueue:
 
     def without_pending(self, now: AdapterState) -> AdapterState:
         """Nothing has been learnt from an image that is dropped before its step, so it no longer counts."""
-        pending = collections.Counter(now.latest[len(now.latest) - now.at.pending :])
+        pending = collections.Counter(itertools.chain(*now.latest[len(now.latest) - now.at.pending :]))
         counts = [(hashed, self._ledger.count(hashed) - n) for hashed, n in pending.items() if hashed is not None]
         return now._replace(images=now.images - now.at.pending, counts=tuple(counts), latest=())
 
@@ -100,20 +101,23 @@ class CallQueue:
     def _served(self, now: AdapterState, calls: Sequence[Call]) -> AdapterState:
         images, counts = np.concatenate([call.images for call in calls]), dict[int, int]()
 
-        def admit(hashed: int | None) -> bool:
-            if hashed is not None:
-                if (seen := counts.get(hashed) or self._ledger.count(hashed)) >= self._limit:
-                    return False
-                counts[hashed] = seen + 1
-            return True
+        def count(hashed: int | None, limit: float = math.inf) -> int:
+            """Gives how often it has taken a slot before."""
+            if hashed is None:
+                return 0
+            seen = counts.get(hashed) or self._ledger.count(hashed)
+            counts[hashed] = seen + (seen < limit)
+            return seen
 
-        hashes = [hashed for call in calls for hashed in call.hashes]
-        new = np.array([admit(hashed) for hashed in hashes])
+        hashes = [pair for call in calls for pair in call.hashes]
+        new = np.array([count(named, self._limit) < self._limit for named, _ in hashes])
         at, answers = now.at, []
         if not new.all():
             answers.append(self._feeder.predict(at, images[~new]))
         if new.any():
-            at, logits = self._feeder.submit(at, images[new])
+            # A copy of a picture keeps its slot, or the count of steps would tell that it was one.
+            flags = [(picture is not None, count(picture) > 0) for _, picture in itertools.compress(hashes, new)]
+            at, logits = self._feeder.submit(at, Slots(images[new], *np.transpose(flags)))
             answers.append(logits)
             by_source = functools.partial(self._feeder.predict, at, source=True)
             now = now._replace(sample=sampled(now.sample, now.images, logits, lambda few: by_source(images[new][few])))

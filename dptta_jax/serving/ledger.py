@@ -1,4 +1,4 @@
-"""How often each record has been learnt from, by a salted hash of its id."""
+"""How often each record has been learnt from, by a salted hash of its id or of its pixels."""
 
 import hashlib
 import numbers
@@ -75,6 +75,15 @@ class Ledger:
         hashes, first = np.unique(hashes, return_index=True)
         self._sorted = (hashes, counts[first])
         self._recent = {}
+
+
+def digest(pixels: np.ndarray) -> bytes:
+    return hashlib.sha256(pixels.tobytes()).digest()
+
+
+def picture_key(pixels: np.ndarray) -> str:
+    """Unlike an id, it is as secret as the picture, and so is whether it is in the ledger."""
+    return f"pixels\0{digest(pixels).hex()}"
 
 
 def _spelling(record: Any) -> bytes:

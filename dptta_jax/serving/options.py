@@ -21,6 +21,7 @@ from dptta_jax.methods.phases import Recipe
 from dptta_jax.methods.records import Method
 from dptta_jax.methods.registry import METHODS, declared, name_of, own_settings
 from dptta_jax.models.hub import DEMO_MODEL
+from dptta_jax.privacy.statement import IN_ALL_COPIES
 from dptta_jax.serving.source_models import SourceModel
 
 Adapts = Callable[[str], bool] | str | Sequence[str]
@@ -93,5 +94,6 @@ def adapter_recipe(config: Config, setup: Setup) -> ResolvedRecipe:
     recipe = resolve(config, setup)
     if setup.classifier.image and recipe.config.method.name not in METHODS:
         build.check_queries(setup.classifier, recipe)
-    # `ids=` reads this in every mode.
-    return dataclasses.replace(recipe, config=recipe.config.updated({"max_appearances": config.max_appearances}))
+    config = recipe.config.updated({"max_appearances": config.max_appearances})  # `ids=` reads it in every mode
+    privacy = recipe.privacy and recipe.privacy | {"adjacency": recipe.privacy["adjacency"] + IN_ALL_COPIES}
+    return dataclasses.replace(recipe, config=config, privacy=privacy)

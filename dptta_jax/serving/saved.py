@@ -1,7 +1,7 @@
 """The files of a saved `Adapter`. They hold no key, no noise buffer, and nothing of a pending image.
 
-`adapter.safetensors` is covered by the guarantee. The counts of ids are not, so they have a private file of their
-own, which the first names.
+`adapter.safetensors` is covered by the guarantee. The counts of ids and pictures are not, so they have a private file
+of their own, which the first names.
 """
 
 import contextlib

@@ -12,7 +12,7 @@ from dptta_jax.adapt.network import Network
 from dptta_jax.config.schema import Config, renamed
 from dptta_jax.models.hub import CONFIG, PREPROCESSOR, SHARD_INDEX, WEIGHTS
 from dptta_jax.privacy.history import whole_statement
-from dptta_jax.privacy.statement import SHORT_TAILS, with_caveat
+from dptta_jax.privacy.statement import IN_ALL_COPIES, SHORT_TAILS, with_caveat
 from dptta_jax.storage.workdir import Workdir
 
 Json = dict[str, Any]
@@ -92,6 +92,8 @@ def saved_adapter(version: int, about: Json, arrays: Arrays, digest: str) -> tup
     if version > 2:
         return about, arrays
     about |= _as_it_began(about["origin"]) | {"settings": _ONE_PASS | about["settings"]}
+    if privacy := about["privacy"]:  # its earlier pictures are not in the ledger
+        about["privacy"] = privacy | {"adjacency": f"{privacy['adjacency']}{IN_ALL_COPIES} to release 0.3.0 or later"}
     for before, now in _RENAMED.items():
         arrays = {name.replace(before, now): array for name, array in arrays.items()}
     if version > 1:

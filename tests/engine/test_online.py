@@ -35,9 +35,9 @@ def test_calls_of_any_size_answer_as_the_command_does(tiny_model, tmp_path, mode
 def test_nothing_is_served_before_its_check_and_each_round_has_the_whole_budget(tiny_model):
     one = adapter(tiny_model, noise_multiplier=2.0)
     source = one.predict(IMAGES[:2])
-    one(IMAGES[:55])
+    one(IMAGES[:55], ids=range(55))
     np.testing.assert_array_equal(one.predict(IMAGES[:2]), source)
-    one(IMAGES[55:56])
+    one(IMAGES[55:56], ids=[55])
     assert (one.predict(IMAGES[:2]) != source).all()
     assert [release.noise for release in recipes.RELEASES[-3:]] == pytest.approx([2 / 8] * 3, rel=1e-4)
 
@@ -56,11 +56,11 @@ def test_a_save_in_the_middle_of_a_round_loses_nothing(tiny_model, tmp_path):
 
 def test_rule_5_a_saved_round_is_noised_and_its_release_says_by_how_much(tiny_model, tmp_path):
     one = adapter(tiny_model, "colour", noise_multiplier=100.0, images=16)
-    one(IMAGES[:5])
+    one(IMAGES[:5], ids=range(5))
     one.save(tmp_path)
     stored = helpers.load_file(tmp_path / "adapter.safetensors")
     assert np.abs(stored["phases.sum"]).max() > 5 and not any(name.startswith(("noise", "pending")) for name in stored)
-    one(IMAGES[5:16])
+    one(IMAGES[5:16], ids=range(5, 16))
     assert recipes.RELEASES[-1][1:] == (pytest.approx(100 * 2**0.5 / 16, rel=1e-4), 16)
 
 

@@ -43,6 +43,12 @@ def test_rule_7_the_noise_pays_for_replacing_a_picture_by_any_other(owners):
     assert worst * (1 + COUNT_NOISE**-2) == pytest.approx((2 * COST) ** 2)
 
 
+def test_rule_7_an_id_past_its_limit_takes_no_term_from_other_ids():
+    planted = [(1, owner, number) for number, owner in enumerate("bcdef")]
+    with_them, without = ([(0, "a", first + number) for number in range(5)] for first in (0, 10))
+    assert len(terms(with_them + planted, 1) ^ terms(without + planted, 1)) == 3
+
+
 def test_rules_9_and_11_only_a_noised_count_decides_or_is_kept():
     def counted(pictures, arrived, sigma=2.0):
         backlog = Backlog(Ledger(), 1, {}, {"uncounted": np.array([pictures])})

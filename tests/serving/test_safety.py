@@ -139,7 +139,9 @@ def test_calls_that_wait_together_share_a_pass_and_in_dp_no_image_is_kept(monkey
     adapter, sizes = toy(learning_rate=0.0), []
     expected, session = adapter.predict(IMAGES), adapter._model.session
     submit = session.feeder.submit
-    monkeypatch.setattr(session.feeder, "submit", lambda at, images: sizes.append(len(images)) or submit(at, images))
+    monkeypatch.setattr(
+        session.feeder, "submit", lambda at, slots: sizes.append(len(slots.images)) or submit(at, slots)
+    )
     with ThreadPoolExecutor(5) as pool:
         with session.calls._lock:
             answers = [pool.submit(adapter, IMAGES[n : n + 1]) for n in range(5)]
