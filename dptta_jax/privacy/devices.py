@@ -32,16 +32,19 @@ def sum_across(summed: ClippedSum, axis_name: Hashable | None) -> ClippedSum:
     return ClippedSum(total, slots, summed.clip_norm)
 
 
-def one_release(total: PyTree, key: jax.Array, axis_name: Hashable | None, fresh: bool) -> tuple[PyTree, jax.Array]:
+def one_release(
+    total: PyTree, scale: PyTree, key: jax.Array, axis_name: Hashable | None, fresh: bool
+) -> tuple[PyTree, jax.Array]:
     """The sum and the key, such that devices which hold the same sum add the same noise, and no others do.
 
     With two keys for one sum there would be two releases. With one key for two sums their difference has no noise.
+    Nor may one key meet two values of `scale`, which is all else that the release depends on.
     """
     named = () if axis_name is None else axis_name if isinstance(axis_name, tuple) else (axis_name,)
     others = [axis for axis in jax.sharding.get_abstract_mesh().manual_axes if axis not in named]
     # Under pmap and check_vma=False, JAX does not say what differs between devices.
     unknown = tuple(a for a in others if jax.lax.axis_size(a) > 1 and not varying_axes(jax.lax.axis_index(a)))
-    if axes := (varying_axes(total) - varying_axes(key)) or (() if named else unknown):
+    if axes := (varying_axes((total, scale)) - varying_axes(key)) or (() if named else unknown):
         raise ValueError(
             f"The devices of {sorted(map(str, axes))} would each add the same noise to gradients of their own. "
             "Pass that axis as axis_name=, so that the noise is added once, after the sum."
@@ -49,7 +52,7 @@ def one_release(total: PyTree, key: jax.Array, axis_name: Hashable | None, fresh
     if unknown:
         total = _replicated_or_nan(total, unknown)
     shared = (*named, *(axis for axis in others if axis not in varying_axes(key)))
-    return total, _shared_key(key, total, shared, fresh)
+    return total, _shared_key(key, (total, scale), shared, fresh)
 
 
 def varying_axes(tree: PyTree) -> frozenset:
@@ -81,21 +84,23 @@ def _shared_key(key: jax.Array, beside: PyTree, axes: Axes, fresh: bool) -> jax.
     mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
     automatic = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
 
-    def own(key: jax.Array) -> jax.Array:
-        return through_host(key, fresh) if fresh else key
+    is_nan = jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(beside)]).any()
 
-    def agree(key: jax.Array) -> jax.Array:
-        return _of_first_device(own(key), automatic)
+    def own(key: jax.Array, is_nan: jax.Array) -> jax.Array:
+        return through_host(key, fresh, is_nan) if fresh else key
+
+    def agree(key: jax.Array, is_nan: jax.Array) -> jax.Array:
+        return _of_first_device(own(key, is_nan), automatic)
 
     # Outside `shard_map` a callback runs on a program's first device alone. Inside, every axis must be manual.
     hosts_may_differ = not fresh and jax.process_count() > 1
     if automatic and (mesh.manual_axes or hosts_may_differ):
         whole = PartitionSpec()
-        key = jax.shard_map(agree, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=set(automatic))(key)
+        key = jax.shard_map(agree, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=set(automatic))(key, is_nan)
     elif mesh.empty and hosts_may_differ:  # a mesh may still be in `jit`'s own arguments
-        key = through_host(key, fresh)
+        key = through_host(key, fresh, is_nan)
     else:
-        key = own(key)
+        key = own(key, is_nan)
     return _of_first_device(key, axes)
 
 

@@ -4,6 +4,7 @@
 `jit` on its slow path; and it gives all lanes of a `vmap` one result unless an input differs between them.
 """
 
+import logging
 import os
 from typing import Any
 
@@ -11,23 +12,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching, mlir, partial_eval
+
+from dptta_jax.privacy.misuse import NAN_CAUSES
 
 _through_host = Primitive("key_through_host")
 
 
-def through_host(key: jax.Array, fresh: bool) -> jax.Array:
+def through_host(key: jax.Array, fresh: bool, is_nan: jax.Array) -> jax.Array:
     """`key` as the program's first device holds it. Under `shard_map` each device has its own.
 
     If `fresh`, new secret bits are mixed in each time that the program runs, and for each lane of a `vmap`.
+    `is_nan` has the host say why the update is NaN. It must be computed from all that goes into the release: `jax.grad`
+    lifts whatever does not depend on a loop's variables out of the loop, and then different releases would share a key.
     """
     # The two flips cancel. The first puts the key on the current mesh, and the second takes it off the one device.
-    ones = ~jnp.zeros(key.shape, key.dtype)
-    return ones ^ _through_host.bind(ones ^ key, fresh=fresh)
+    words = jnp.pad(key, (0, 1)) | (is_nan & (np.arange(len(key) + 1) == len(key)))  # a sharded vmap cannot append
+    ones = ~jnp.zeros(words.shape, words.dtype)
+    return (ones ^ _through_host.bind(ones ^ words, fresh=fresh))[:-1]
 
 
 def _on_host(key: Any, fresh: bool) -> np.ndarray:
     key = np.asarray(key)
+    if (~key[..., -1]).any():  # raising here would leave the other devices waiting
+        logging.getLogger("dptta_jax").error(NAN_CAUSES)
     return key ^ np.frombuffer(os.urandom(key.nbytes), key.dtype).reshape(key.shape) if fresh else key
 
 
@@ -50,3 +58,5 @@ _through_host.def_impl(lambda key, fresh: jnp.asarray(_on_host(key, fresh)))
 _through_host.def_abstract_eval(lambda key, fresh: key)
 mlir.register_lowering(_through_host, _lower, cacheable=False)
 batching.fancy_primitive_batchers[_through_host] = _batch
+# Under `jax.checkpoint` the key is saved. Drawn again for the backward pass, it would make a second release.
+partial_eval.partial_eval_jaxpr_custom_rules[_through_host] = lambda *given: (given[-1], None, [False], [False], [])

@@ -23,6 +23,12 @@ MASK_NEEDED = (
     "With expected_batch_size, pass the mask= that poisson_batches gives, or its padding counts as examples. For a "
     "batch with no padding, pass a mask that is all True."
 )
+NAN_CAUSES = (
+    "This private update is NaN, since its guarantee would not hold. Either a traced clip_norm or noise_multiplier is "
+    "out of range; or, with expected_batch_size, a clipped_sum had no mask=; or, under check_vma=False, the gradients "
+    "differ along an axis that is not in axis_name."
+)
+NO_KEY_IN_STATE = "This state is from a transform with no key=, so its noise would be public. Use this one's own init."
 # These hand the gradients on untouched, and return only what is made from the result.
 _SAFE_WRAPPERS = {"chain", "named_chain", "inject_hyperparams", "masked", "partition", "lookahead", "schedule_free"}
 

@@ -90,16 +90,22 @@ def correlate(strategy: Strategy, white: PyTree, buffers: PyTree) -> tuple[PyTre
 
 
 @jax.jit
-def noised(total: PyTree, drawn: Draw, clip_norm: jax.Array, multiplier: jax.Array) -> PyTree:
-    """`total` with noise of `multiplier` · `clip_norm`. All NaN, whatever the data, if they are out of range."""
+def grid_step(clip_norm: jax.Array, multiplier: jax.Array) -> jax.Array:
+    """0 where there is no noise, and NaN if either is out of range."""
     # The floors keep the step a normal float, and the sum finite when it is counted in steps. They only add noise.
     step = jnp.maximum(jnp.maximum(multiplier, 2.0**-60) * (MARGIN * gaussian.GRID) * clip_norm, 2.0**-125)
     in_range = (multiplier > 0) & (clip_norm >= CLIP_NORMS[0]) & (clip_norm <= CLIP_NORMS[1])
-    step = jnp.where(in_range, step, jnp.nan)
+    return jnp.where((multiplier == 0) | (clip_norm == 0), 0, jnp.where(in_range, step, jnp.nan))
+
+
+@jax.jit
+def noised(total: PyTree, drawn: Draw, clip_norm: jax.Array, multiplier: jax.Array) -> PyTree:
+    """`total` with noise of `multiplier` · `clip_norm`. All NaN, whatever the data, if they are out of range."""
+    step = grid_step(clip_norm, multiplier)
 
     def add(leaf: jax.Array, noise: jax.Array, uniform: jax.Array) -> jax.Array:
         released = gaussian.add_on_grid(leaf / step, noise, uniform) * step
-        return jnp.where((multiplier == 0) | (clip_norm == 0), leaf, released)
+        return jnp.where(step == 0, leaf, released)
 
     return jax.tree.map(add, total, *drawn)
 

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from dptta_jax.privacy import devices, hints, keys, misuse
 from dptta_jax.privacy.checks import check_noise_fits, check_number, whole_steps
 from dptta_jax.privacy.clipping import ClippedSum, PyTree, clipped_sum
-from dptta_jax.privacy.noise import NoiseState, add_noise, start_epoch
+from dptta_jax.privacy.noise import NoiseState, add_noise, grid_step, start_epoch
 from dptta_jax.privacy.strategies import Strategy, strategy_for
 
 
@@ -105,17 +105,18 @@ def clip_and_noise(
         updates: PyTree, state: NoiseState, params: PyTree = None, *, mask: ArrayLike | None = None, **others: Any
     ) -> tuple[PyTree, NoiseState]:
         summed = clipping.sum(updates, params, mask, others)
-        total = summed.total if expected_batch_size is None else _masked_or_nan(summed.total, updates, mask)
-        bits = keys.key_bits(state.key)
-        if key is not None:  # the state came from a transform with no key, so its noise would be known to all
-            total = jax.tree.map(lambda leaf: jnp.where((bits == keys.NO_KEY).all(), jnp.nan, leaf), total)
+        total = summed.total
+        if expected_batch_size is not None:
+            total = _refused_if(_is_unmasked(updates, mask), misuse.MASK_NEEDED, total)
+        bits, sigma = keys.key_bits(state.key), _before_rounding(noise_multiplier)
+        if key is not None:
+            total = _refused_if((bits == keys.NO_KEY).all(), misuse.NO_KEY_IN_STATE, total)
         if not isinstance(noise, Strategy):  # an adaptation step manages its own keys and devices
-            total, bits = devices.one_release(total, bits, axis_name, fresh=key is None)
+            scale = (grid_step(summed.clip_norm, sigma), state.buffers, state.steps)
+            total, bits = devices.one_release(total, scale, bits, axis_name, fresh=key is None)
         state = state._replace(key=bits)
         # A sum that was clipped more loosely than this transform's C gets the noise that it needs.
-        release = functools.partial(
-            add_noise, total=total, clip_norm=summed.clip_norm, sigma=_before_rounding(noise_multiplier)
-        )
+        release = functools.partial(add_noise, total=total, clip_norm=summed.clip_norm, sigma=sigma)
         if hinted or isinstance(state.buffers, hints.HintedBuffers):
             total, state = hints.as_hinted(release, hints.with_hints(state, steps, momentum))
         else:
@@ -164,12 +165,16 @@ def _before_rounding(sigma: ArrayLike) -> jax.Array:
     return jnp.asarray(sigma, jnp.float32) * (1 + float(jnp.finfo(sigma).eps) / 2 if halved else 1)
 
 
-def _masked_or_nan(total: PyTree, given: PyTree, mask: ArrayLike | None) -> PyTree:
-    """Whether a traced `ClippedSum` had a mask is known only when the program runs."""
-    if not isinstance(given, ClippedSum):
-        unmasked: Any = mask is None and any(leaf.size for leaf in jax.tree.leaves(given))
-    elif isinstance(unmasked := given.unmasked, jax.core.Tracer):
-        return jax.tree.map(lambda leaf: jnp.where(unmasked, jnp.nan, leaf), total)
-    if unmasked:
-        raise ValueError(misuse.MASK_NEEDED)
+def _is_unmasked(given: PyTree, mask: ArrayLike | None) -> Any:
+    if isinstance(given, ClippedSum):
+        return given.unmasked
+    return mask is None and any(leaf.size for leaf in jax.tree.leaves(given))
+
+
+def _refused_if(fault: Any, message: str, total: PyTree) -> PyTree:
+    """A traced fault is known only when the program runs, which cannot raise. It makes the sum NaN."""
+    if isinstance(fault, jax.core.Tracer):
+        return jax.tree.map(lambda leaf: jnp.where(fault, jnp.nan, leaf), total)
+    if fault:
+        raise ValueError(message)
     return total

@@ -54,6 +54,7 @@ def test_spaces_within_a_file_name_or_a_sorted_name(stream):
     [
         (ABC, "a cat\nb cat food\n", "no class 'cat food'"),
         (ABC, "file site label\na.png north 0\nb.png SITE 2 1\n", "line 3 has more words"),
+        (ABC, "a.png cat x\nb.png cat food x\nc.png dog y\n", "line 2 has more words"),
         (ABC, "a.png 0\nold b.png 1\n", "'old b.png' is not an image"),
         (
             "valid/p0/view1.png valid/p1/view1.png",

@@ -70,6 +70,24 @@ def test_each_lane_of_a_vmap_has_noise_of_its_own():
         assert all_differ(jax.jit(jax.vmap(first_step, (None, 0)))(1.0, split))
 
 
+def test_differentiating_neither_repeats_noise_nor_draws_it_again():
+    def runs(scale):
+        def first_step(data, sigma):
+            tx = clip_and_noise(1.0, sigma)
+            return tx.update(data, tx.init(data[0]))[0]
+
+        def both(data_and_sigma):
+            data, sigma = data_and_sigma
+            return jnp.stack([first_step(data, 1.0), first_step(np.zeros((4, 5)), sigma)])
+
+        noises = jax.lax.map(both, (np.zeros((2, 4, 5)), np.ones(2))).reshape(4, 5)
+        return (scale * noises).sum(), noises
+
+    gradient, noises = jax.jit(jax.grad(jax.checkpoint(runs), has_aux=True))(np.ones(5))
+    assert all_differ(noises)
+    np.testing.assert_allclose(gradient, noises.sum(0), atol=1e-5)
+
+
 def test_a_step_that_is_redone_from_a_checkpoint_has_new_noise():
     tx = clip_and_noise(1.0, 1.0, expected_batch_size=3)
     update = jax.jit(lambda state: tx.update(GRADS, state, mask=MASK))
@@ -91,6 +109,8 @@ def test_a_given_key_comes_from_the_state_alone():
     keyless, tx = clip_and_noise(1.0, 1.0).init(PARAMS), clip_and_noise(1.0, 1.0, key=7)
     first, second = (jax.jit(one.update).lower(GRADS, keyless) for one in (tx, clip_and_noise(1.0, 1.0, key=8)))
     assert first.as_text() == second.as_text() and np.isnan(first.compile()(GRADS, keyless)[0]["body"]).all()
+    with pytest.raises(ValueError, match="no key="):
+        tx.update(GRADS, keyless)
 
 
 def test_no_cpu_backend_is_needed(monkeypatch):
@@ -140,7 +160,7 @@ def test_devices_along_a_second_axis_never_add_one_noise_to_different_sums(check
     assert all_differ(runs[::2]) and (runs[::2] == runs[1::2]).all() if check_vma else np.isnan(runs).all()
 
 
-def test_padding_never_counts_as_examples():
+def test_padding_never_counts_as_examples(caplog):
     tx, wrapper = clip_and_noise(1, 1, expected_batch_size=3), private_optimizer(SGD, 1, 1, expected_batch_size=3)
     state, unmasked = tx.init(PARAMS), clipped_sum(GRADS, 1.0, MASK) + clipped_sum(GRADS, 1.0)
     for mistake in (
@@ -157,7 +177,7 @@ def test_padding_never_counts_as_examples():
             mistake()
     masked = ClippedSum.zeros_like(PARAMS) + clipped_sum(GRADS, 1.0, MASK)
     good, bad = (jax.jit(tx.update)(summed, state)[0]["body"] for summed in (masked, unmasked))
-    assert np.isfinite(good).all() and np.isnan(bad).all()
+    assert np.isfinite(good).all() and np.isnan(bad).all() and caplog.text.count("had no mask=") == 1
 
 
 @pytest.mark.parametrize("way", ["per example", "clipped_grad", "microbatches on devices"])

@@ -53,6 +53,7 @@ def aligner(
     """Puts the spare words of a long row back in their cell, where it is clear which that is."""
     width = max(len(header), min(map(len, sample)))
     place = min(_file_place(cells, find) for cells in sample if len(cells) <= width)
+    usual = {cells[place + 2] for cells in sample if len(cells) == width > place + 2}  # in the column after the label
 
     def aligned(row: Row) -> Row:
         line, cells = row
@@ -66,13 +67,18 @@ def aligner(
             before = [" ".join(before)]
         if (room := width - place - 1) == 1:
             after = [" ".join(after)]
-        # Spare words do no harm after the class's name, or as the numbers of a box.
-        harmless = any(map(classes.named, after[:1])) or not any(map(str.isalpha, "".join(after)))
+        # Spare words do no harm as the numbers of a box, or once it is clear that the class's name has ended.
+        has_ended = len(after) > 1 and classes.named(after[0]) and (after[1] in usual or not _has_letters(after[1:2]))
+        harmless = has_ended or not _has_letters(after)
         if len(before) > place or (len(after) > room and not harmless):
             raise UserError(f"line {line} has more words than there are columns. Put commas between the columns.")
         return line, [*before, file, *after]
 
     return aligned
+
+
+def _has_letters(cells: Sequence[str]) -> bool:
+    return any(map(str.isalpha, "".join(cells)))
 
 
 def _file_place(cells: Sequence[str], find: Find, default: int = 0) -> int:
