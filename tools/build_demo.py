@@ -63,6 +63,7 @@ def train(images: np.ndarray, labels: np.ndarray) -> PyTree:
 
     params = SPEC.build(jnp.float32).init(jax.random.key(0), jnp.zeros((1, 28, 28, 1)))["params"]
     state, rng = optimizer.init(params), np.random.default_rng(0)
+    params = jax.tree.map(lambda x: 0.02 * rng.standard_normal(x.shape, np.float32) if x.ndim > 1 else x, params)
     for epoch in range(EPOCHS):
         for batch in rng.permutation(len(images))[: steps * BATCH].reshape(steps, BATCH):
             mirrored = rng.random((BATCH, 1, 1, 1)) < 0.5

@@ -1,12 +1,12 @@
 """A model as the steps see it: frozen parameters, and one flat vector θ of those that adapt."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from dptta_jax.methods.inputs import Anatomy
 from dptta_jax.output import Output
@@ -22,18 +22,21 @@ class Network:
     predict: Predict
     names: tuple[str, ...]  # of the adapted tensors, in θ's order
     source: np.ndarray  # θ before any adaptation
-    unravel: Callable[[jax.Array], list[jax.Array]]
+    shapes: tuple[tuple[int, ...], ...]
     anatomy: Anatomy
 
     @classmethod
     def of(cls, predict: Predict, params: PyTree, names: Sequence[str], anatomy: Anatomy | None = None) -> "Network":
         leaves = named_leaves(params)
-        # A list, since a dict would be sorted, and stored states have θ in the order of `names`.
-        source, unravel = ravel_pytree([np.asarray(leaves[name], np.float32) for name in names])
-        return cls(predict, tuple(names), np.asarray(source), unravel, anatomy or Anatomy())
+        parts = [np.asarray(leaves[name], np.float32) for name in names]
+        source = np.concatenate([np.zeros(0, np.float32), *parts], axis=None)
+        return cls(predict, tuple(names), source, tuple(map(np.shape, parts)), anatomy or Anatomy())
 
     def tensors(self, theta: PyTree) -> dict[str, jax.Array]:
-        return dict(zip(self.names, self.unravel(theta), strict=True))
+        """A θ on the host is split there, which compiles nothing."""
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes], dtype=int)
+        parts = (np if isinstance(theta, np.ndarray) else jnp).split(theta, ends)[:-1]
+        return {name: part.reshape(shape) for name, part, shape in zip(self.names, parts, self.shapes, strict=True)}
 
     def anatomy_of(self, params: PyTree, changed: dict[str, jax.Array]) -> Anatomy:
         return dataclasses.replace(self.anatomy, tensors=named_leaves(params) | changed)

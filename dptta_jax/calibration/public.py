@@ -76,7 +76,7 @@ def public_view(
 
     return Public(
         batch_means,
-        network.tensors(network.source),
+        jax.device_put(network.tensors(network.source)),
         network.anatomy_of(params, {}),
         functools.partial(first_images, read),
     )

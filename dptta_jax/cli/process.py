@@ -1,9 +1,11 @@
 """Sets a process up for a command. Global options are set here alone, and never by an import."""
 
 import argparse
+import ctypes
 import importlib.util
 import io
 import os
+import platform
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +21,7 @@ from dptta_jax.running.stopping import Stopped
 from dptta_jax.storage.workdir import Unreachable
 
 _A_DAY = 86_400
+_KEEP_FREED_MEMORY = {-8: 1, -4: 0, -1: 2**31 - 1}  # M_ARENA_MAX, M_MMAP_MAX and M_TRIM_THRESHOLD in malloc.h
 
 
 def set_up_process() -> None:
@@ -37,6 +40,11 @@ def set_up_process() -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dptta_jax"
         if os.access(next(folder for folder in (cache, *cache.parents) if folder.exists()), os.W_OK):
             jax.config.update("jax_compilation_cache_dir", str(cache))
+    if not has_plugin and platform.libc_ver()[0] == "glibc":
+        # Each step asks for its activations' memory anew. If that has gone back to the kernel, the page faults can
+        # take as long as the step of a few images.
+        for option in _KEEP_FREED_MEMORY.items():
+            ctypes.CDLL(None).mallopt(*option)
     Image.MAX_IMAGE_PIXELS = None  # the decoder has a limit of its own
 
 

@@ -1,7 +1,9 @@
 """Compiles a function of a batch for a mesh, and puts batches on it."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +13,13 @@ from jax.sharding import Mesh, NamedSharding
 from dptta_jax.devices.mesh import BY_IMAGE, DATA_AXIS, REPLICATED, place, round_up
 from dptta_jax.devices.microbatch import map_in_slices
 from dptta_jax.trees import PyTree
+
+# Both are experimental, and another XLA may not know them.
+_CPU_OPTIONS = {
+    # The kernel library gets the matmuls alone: its reductions are slower than the compiler's own.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_cpu_use_fusion_emitters": False,  # the older ones compile a convolutional network in two thirds of the time
+}
 
 
 class Batch(NamedTuple):
@@ -36,7 +45,9 @@ def compile_sharded(
     function: Callable[..., PyTree], mesh: Mesh, inputs: PyTree, outputs: PyTree, **options: Any
 ) -> Any:
     # With the check on, jax.grad sums different images' gradients across devices.
-    sharded = jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+    sharded = jax.shard_map(
+        collector_paused()(function), mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+    )
     shardings = jax.tree.map(functools.partial(NamedSharding, mesh), outputs)
     flags = compiler_options(mesh.devices.flat[0].platform)
     return jax.jit(sharded, out_shardings=shardings, compiler_options=flags, **options)
@@ -50,13 +61,22 @@ def put_batch(images: np.ndarray, weight: np.ndarray, mesh: Mesh) -> Batch:
 
 
 @functools.cache
-def compiler_options(platform: str) -> dict[str, str] | None:
-    """Gives XLA's CPU kernel library the matmuls alone: its reductions are slower than the compiler's own."""
-    if platform != "cpu":
-        return None
-    options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+def compiler_options(platform: str) -> dict[str, Any] | None:
+    known = {}
+    for name, value in _CPU_OPTIONS.items() if platform == "cpu" else ():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
+            known[name] = value
+    return known or None
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Importing and tracing make millions of objects that last, and Python would look through them again and again."""
+    was_enabled = gc.isenabled()
     try:
-        jax.jit(lambda: 0, compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:  # the option is experimental, and another XLA may not know it
-        return None
-    return options
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from dptta_jax.models.kernels import precision_for
+from dptta_jax.models.kernels import on_cpu, precision_for
 from dptta_jax.models.layers import Linear
 
 
@@ -17,7 +17,12 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, bias: jax.Array |
     query = query * query.shape[-1] ** -0.5
     scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, precision=precision, preferred_element_type=jnp.float32)
     scores = scores if bias is None else scores + bias
-    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(value.dtype), value, precision=precision)
+    if not on_cpu() or query.shape[1] <= 2 * value.shape[-1]:
+        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(value.dtype), value, precision=precision)
+    # With many tokens it is cheaper to divide the result than the weights. A column of ones gives their sums.
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    mixed = weights @ jnp.pad(value.swapaxes(1, 2), [(0, 0)] * 3 + [(0, 1)], constant_values=1)
+    return (mixed[..., :-1] / mixed[..., -1:]).swapaxes(1, 2)
 
 
 def attend_fused(

@@ -42,7 +42,7 @@ def convolve_on_cpu(x: jax.Array, weight: jax.Array, stride: int, padding: Paddi
 
 def _is_mostly_weights(pixels: jax.Array, weight: jax.Array) -> bool:
     """In the last stages, reordering the weights at each call takes longer than the convolution."""
-    return len(weight) >= 8 * pixels.shape[1] * pixels.shape[2]
+    return len(weight) >= 4 * pixels.shape[1] * pixels.shape[2]
 
 
 def _shifts(x: jax.Array, size: int, stride: int, axis: int) -> Iterator[jax.Array]:

@@ -22,7 +22,7 @@ from dptta_jax.models.settings import one_of
 FROZEN_STATISTICS = ("running_mean", "running_var")
 _RECORDS = "intermediates"  # the one collection that Flax leaves out of `init`
 
-weight_init = nn.initializers.truncated_normal(0.02)
+weight_init = nn.initializers.zeros  # values come from checkpoints, and a random draw is slow to trace
 
 
 def gelu(x: jax.Array) -> jax.Array:
@@ -73,7 +73,9 @@ def call_block(parent: nn.Module, name: str, block: nn.Module, x: jax.Array) -> 
     Equal blocks share one jitted function, so they are traced and differentiated once. XLA inlines the calls.
     """
     if parent.is_initializing():
-        parent.put_variable("params", name, _init_block(block, parent.make_rng("params"), x))
+        y, variables = _init_block(block, parent.make_rng("params"), x)
+        parent.put_variable("params", name, variables["params"])
+        return y
     params: Any = parent.get_variable("params", name)
     if not parent.is_mutable_collection(_RECORDS):
         return _apply_block(block, params, x)
@@ -84,7 +86,7 @@ def call_block(parent: nn.Module, name: str, block: nn.Module, x: jax.Array) -> 
 
 @jax.jit(static_argnums=0)
 def _init_block(block: nn.Module, key: jax.Array, x: jax.Array) -> Any:
-    return block.init(key, x)["params"]
+    return block.init_with_output(key, x)
 
 
 @jax.jit(static_argnums=0)

@@ -10,6 +10,7 @@ from dptta_jax.adapt.network import Predict
 from dptta_jax.config.resolve import reopened
 from dptta_jax.config.schema import Config
 from dptta_jax.config.unread import unread_fields
+from dptta_jax.devices.programs import collector_paused
 from dptta_jax.errors import UserError
 from dptta_jax.methods.phases import Recipe
 from dptta_jax.methods.records import Method
@@ -23,6 +24,7 @@ from dptta_jax.storage import migrations
 from dptta_jax.trees import PyTree
 
 
+@collector_paused()
 def new_model(
     model: str | os.PathLike[str] | None,
     method: str | Method | Recipe,
@@ -52,6 +54,7 @@ def new_model(
     return adapted
 
 
+@collector_paused()
 def restored_model(
     saved: Saved,
     model: str | os.PathLike[str] | None,

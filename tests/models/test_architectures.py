@@ -155,7 +155,7 @@ def test_fused_attention_is_used_only_where_it_gives_the_right_gradients(tmp_pat
     np.testing.assert_allclose(output_of(fused).logits, expected, atol=0.02)
 
 
-@pytest.mark.parametrize("tokens", [4, 5])
+@pytest.mark.parametrize("tokens", [4, 17])  # a CPU has another form for many
 def test_fused_attention_ignores_the_token_that_it_adds(tokens):
     inputs = np.random.default_rng(0).standard_normal((3, 2, tokens, 2, 8), jnp.float32)
     with jax.default_matmul_precision("highest"):
