@@ -43,6 +43,10 @@ hypothesis.settings.register_profile("quick", derandomize=True, max_examples=25,
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest and Python would each look through all that has been compiled, several times, on exit
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compiled_once():
     """All the jobs of a session share their models and compiled steps, as the waves of one job do."""

@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import gc
 import importlib.util
 import io
 import os
@@ -78,6 +79,7 @@ def run_command(main: Callable[[list[str]], None]) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for file names, and for ε on a narrow terminal
     set_up_process()
+    gc.set_threshold(50_000, 20)  # tracing makes many small objects, and collecting them often is slow
     try:
         main(sys.argv[1:])
     except UserError as error:
@@ -96,6 +98,7 @@ def run_command(main: Callable[[list[str]], None]) -> NoReturn:
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
             _fail("Error: out of memory. Lower --config.microbatch, batch_size or trials_per_wave.", 1)
         raise
+    gc.freeze()  # or Python would look through them all once more on exit
     sys.exit(0)
 
 
