@@ -34,7 +34,7 @@ from dptta_jax.screen import aligned
 CORRUPTIONS = "gaussian_noise,defocus_blur,snow,fog,contrast,jpeg_compression"
 HOSTILE = ("no shift", "one class at 70 %", "one class", "a rare class at 3 %", "30 images", "black frames")
 _ROUGH = 1.5  # each stated share is wrong by up to this factor
-_DAYS, _A_DAY = 20, 16
+_DAYS, _A_DAY = 40, 16
 
 
 class Case(NamedTuple):
@@ -87,7 +87,7 @@ def imagenet(flags: Any, cache: Cache) -> Iterator[Case]:
     row = flags.model + f" at {flags.image_size}" * bool(flags.image_size) + f", {flags.images} photos"
     for name in flags.corruptions:
         source = cache.images(f"photos-{name}", corrupted_photos, flags.photos, name)
-        fields = {"model": flags.model, "data.source": source, "data.limit": flags.images}
+        fields = {"model": flags.model, "data.source": source, "data.limit": flags.images, "dtype": flags.dtype}
         sized = {"image_size": flags.image_size} if flags.image_size else {"data.preprocess": "native"}
         yield Case(row, name, fields | sized, ("unknown",))
 
@@ -184,8 +184,8 @@ class Runner:
         options = trial.config.model_dump(include={"epsilon", "class_mix", "public_data"})
         adapter, images = Adapter(trial.config.model, "auto", **options), _pixels(trial)
         folder = self._scratch / f"adapter-{time.time_ns()}"
-        for day in np.split(images[: _DAYS * _A_DAY], _DAYS):
-            adapter(day)
+        for day in np.arange(_DAYS * _A_DAY).reshape(_DAYS, -1):
+            adapter(images[day], ids=day.tolist())
             adapter.save(folder)
             adapter = Adapter.restore(folder)
         return *(adapter.predict(images, source=source).argmax(1) for source in (True, False)), adapter.phases
@@ -228,6 +228,7 @@ def parser() -> argparse.ArgumentParser:
     made.add_argument("--model", default="microsoft/resnet-18", help="for imagenet and stylised")
     made.add_argument("--image_size", type=int, help="for imagenet")
     made.add_argument("--images", type=int, default=1000, help="for imagenet")
+    made.add_argument("--dtype", default="float32", help="for imagenet")
     made.add_argument("--seeds", type=int, default=5, help="for safety and skew")
     return made
 

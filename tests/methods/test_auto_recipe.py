@@ -64,7 +64,7 @@ def test_the_statistics_of_a_large_model_cost_a_few_passes(images):
     rounds = schedule(recipe, 16, images // 16)
     depths = [int(name.split()[-1]) / 53 for name in recipe.names[:-1]]
     passes = sum(depth * one.length * 16 / images for depth, own in zip(depths, rounds, strict=False) for one in own)
-    assert depths[-1] == pytest.approx(0.75, abs=0.02) and passes < 2.8
+    assert depths[-1] == pytest.approx(0.85, abs=0.02) and passes < 2.3
 
 
 @pytest.fixture(scope="module")
@@ -122,10 +122,10 @@ def on_accelerators(monkeypatch):
 def test_it_gains_under_a_shift_and_every_program_suits_an_accelerator(model, tmp_path, on_accelerators, capsys):
     results, outcomes = run(model, tmp_path, TINTED, LABELS, class_mix="ant=3,bee=2,cat=3,dog=2")
     assert results["mean_gain"] > 30 and results["mean_top1"] > 90 and results["predictions"] == "final"
-    assert outcomes["BatchNorm layers 1 to 2"] == outcomes["class means"] == "kept"
+    assert outcomes["BatchNorm layer 1"] == outcomes["class means"] == "kept"
     assert sum(phase["share"] for phase in results["phases"]) == pytest.approx(1, abs=1e-4)
     assert "share of the budget" in capsys.readouterr().out
-    assert on_accelerators.count("summed") == 4 and {"predict", "with_head"} <= set(on_accelerators)
+    assert on_accelerators.count("summed") == 6 and {"predict", "with_head"} <= set(on_accelerators)
 
 
 def test_with_nothing_stated_it_gains_too_and_a_stream_of_one_class_is_left_alone(model, tmp_path_factory):

@@ -10,8 +10,9 @@ from jax.flatten_util import ravel_pytree
 
 from dptta_jax import Context, Output, Release
 from dptta_jax.methods.inputs import Anatomy, is_blank
-from dptta_jax.methods.queries.check import check, mix_check
 from dptta_jax.methods.queries.class_means import ROUNDS, class_means
+from dptta_jax.methods.queries.confidence_check import confidence_check, mix_check
+from dptta_jax.methods.queries.margin_check import margin_check
 from dptta_jax.methods.queries.matching import match_mix
 
 COUNT = 1000
@@ -88,14 +89,14 @@ def test_class_means_turn_the_head_toward_where_the_classes_now_lie(head):
     assert head != "masked" or (proposed["head.weight"][1] == 9).all()
 
 
-def answers(shares, margin):
-    """Logits over ten classes, which are predicted this often with this margin."""
+def answers(shares, margin, scale=1, turned=0):
+    """Logits over ten classes, which are predicted this often with this margin, for features of length `scale`."""
     predicted = np.searchsorted(np.cumsum(shares), (np.arange(COUNT) + 0.5) / COUNT)
-    logits = np.float32(margin * np.eye(10)[predicted])
-    return Output(logits, logits)
+    logits = np.float32(scale * margin * np.eye(10)[np.roll(predicted, turned)])
+    return Output(logits, np.full((COUNT, 1), scale, np.float32))
 
 
-EVEN, HALF, ONE = [0.1] * 10, [0.55] + [0.05] * 9, [1.0]
+EVEN, HALF, MOST, ONE = [0.1] * 10, [0.55] + [0.05] * 9, [0.82] + [0.02] * 9, [1.0]
 
 
 def verdict_of(query, source, candidate, kept=None, reports=None, **options):
@@ -106,38 +107,55 @@ def verdict_of(query, source, candidate, kept=None, reports=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("source", "candidate", "options", "is_kept"),
+    ("source", "candidate", "is_kept"),
     [
-        ((EVEN, 3), (EVEN, 4), {}, True),
-        ((EVEN, 4), (EVEN, 4), {}, False),
-        ((EVEN, 4), (EVEN, 4.2), {}, True),
-        ((EVEN, 4), (EVEN, 4.2), {"margin": 0.04}, False),
-        ((EVEN, 3), (ONE, 6), {}, False),  # sure, and collapsed
-        ((ONE, 6), (HALF, 4.5), {}, False),  # it has more information, and is wrong on half of a one-class stream
-        ((ONE, 6), (HALF, 4.5), {"shifted": lambda tensors: 1.0}, False),
-        ((HALF, 4), (EVEN, 3.9), {}, False),
-        ((HALF, 4), (EVEN, 3.9), {"shifted": lambda tensors: 1.0}, True),
-        ((HALF, 4), (EVEN, 3.9), {"mix": EVEN}, True),
-        ((HALF, 4), (EVEN, 4.5), {"mix": HALF}, False),
+        ((EVEN, 3), (EVEN, 4), True),
+        ((EVEN, 4), (EVEN, 4), False),
+        ((EVEN, 4), (EVEN, 4.2), True),
+        ((EVEN, 3), (ONE, 6), False),  # sure, and collapsed
+        ((ONE, 6), (HALF, 4.5), False),  # it has more information, and is wrong on half of a one-class stream
+        ((HALF, 4), (EVEN, 3.9), False),
     ],
 )
-def test_the_check_wants_confidence_and_takes_less_crowding_only_with_evidence(source, candidate, options, is_kept):
-    assert (verdict_of(check(**options), answers(*source), answers(*candidate))[0] is True) == is_kept
+def test_steps_must_gain_confidence_and_leave_the_crowding_as_it_was(source, candidate, is_kept):
+    assert (verdict_of(confidence_check(), answers(*source), answers(*candidate))[0] is True) == is_kept
 
 
-def test_noise_seldom_lets_a_slightly_worse_model_in_and_blank_frames_decide_nothing():
-    given = (check(), answers(EVEN, 4), answers(EVEN, 3.8))
+@pytest.mark.parametrize(
+    ("source", "candidate", "mix", "is_kept"),
+    [
+        ((EVEN, 3), (EVEN, 4), None, True),
+        ((EVEN, 4), (EVEN, 4), None, False),
+        ((EVEN, 4), (EVEN, 3.8, 2), None, False),  # surer only because its features are longer
+        ((EVEN, 4), (EVEN, 4.4, 0.5), None, True),
+        ((EVEN, 4), (EVEN, 3.9, 1, 500), None, True),  # as clear as the source, with other answers
+        ((EVEN, 4), (EVEN, 3, 1, 500), None, False),
+        ((HALF, 4), (EVEN, 3.9), None, True),  # a collapse is mended
+        ((MOST, 4), (HALF, 4), None, False),  # a skewed stream has lost some of its common class
+        ((MOST, 4), (HALF, 4), HALF, True),
+        ((HALF, 4), (EVEN, 3.8), HALF, False),
+        ((EVEN, 3), (ONE, 5), None, False),
+    ],
+)
+def test_statistics_must_keep_their_lead_and_not_stay_crowded(source, candidate, mix, is_kept):
+    assert (verdict_of(margin_check(mix), answers(*source), answers(*candidate))[0] is True) == is_kept
+
+
+@pytest.mark.parametrize("check", [confidence_check, margin_check])
+def test_noise_seldom_lets_a_slightly_worse_model_in_and_blank_frames_decide_nothing(check):
+    given = (check(), answers(EVEN, 4), answers(EVEN, 3.9))
     assert sum(verdict_of(*given, noise=0.02, seed=seed)[0] is True for seed in range(50)) <= 1
     assert verdict_of(check(), answers(EVEN, 3), answers(EVEN, 6), answers(EVEN, 1), blanks=900)[0] is False
 
 
-@pytest.mark.parametrize(("candidate", "kept", "expected"), [(5, 4, True), (4, 5, False), (2, 2.5, "source")])
-def test_the_check_serves_the_best_of_three_models(candidate, kept, expected):
+@pytest.mark.parametrize("check", [confidence_check, margin_check])
+@pytest.mark.parametrize(("candidate", "kept", "expected"), [(3.8, 3.4, True), (3.4, 3.8, False), (2, 2.5, "source")])
+def test_a_check_serves_the_best_of_three_models(check, candidate, kept, expected):
     assert verdict_of(check(), *(answers(EVEN, margin) for margin in (3, candidate, kept)))[0] == expected
 
 
 def test_checks_in_a_row_pool_their_evidence():
-    given, reports, doubts = (check(pooled_with="check"), answers(EVEN, 3), answers(EVEN, 3.5)), {}, []
+    given, reports, doubts = (confidence_check(pooled_with="check"), answers(EVEN, 3), answers(EVEN, 3.5)), []
     for seed in range(6):
         verdict, reports["check"] = verdict_of(*given, reports=reports, noise=0.08, seed=seed)
         doubts.append(reports["check"]["doubt"])
@@ -149,11 +167,12 @@ def test_a_head_that_leads_away_from_the_mix_is_dropped():
     assert [verdict_of(mix_check(EVEN), *pair)[0] for pair in ((collapsed, sound), (sound, collapsed))] == [True, False]
 
 
-def test_collapsed_counts_bring_a_note_on_the_class_mix_unless_it_is_stated():
-    def note(shares, **options):
-        return verdict_of(check(names="abcdefghij", **options), *[answers(shares, 6)] * 2)[1].get("note")
+@pytest.mark.parametrize("check", [confidence_check, margin_check])
+def test_collapsed_counts_bring_a_note_on_the_class_mix(check):
+    def note(shares, names="abcdefghij"):
+        return verdict_of(check(names=names), *[answers(shares, 6)] * 2)[1].get("note")
 
-    assert "'a'" in note(HALF) and "class_mix=" in note(HALF) and not note(EVEN) and not note(HALF, mix=HALF)
+    assert "'a'" in note(HALF) and "class_mix=" in note(HALF) and not note(EVEN) and not note(HALF, None)
 
 
 def test_a_frame_is_blank_if_flat_or_only_a_sensors_noise_and_not_for_low_contrast():

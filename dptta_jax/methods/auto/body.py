@@ -1,61 +1,56 @@
 """The phases that adapt the model's body: BatchNorm's statistics where it has them, or else gradient steps."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from dptta_jax.methods import equaliser
 from dptta_jax.methods.auto.gradient import MANY_CLASSES, coarse_to_fine
-from dptta_jax.methods.inputs import Facts, Tensors
+from dptta_jax.methods.inputs import Anatomy, Facts
 from dptta_jax.methods.phases import Phase
 from dptta_jax.methods.queries import statistics
-from dptta_jax.methods.queries.check import check
+from dptta_jax.methods.queries.confidence_check import confidence_check
+from dptta_jax.methods.queries.margin_check import margin_check
 
 FEWEST_IMAGES = 64
 _CHECK = "check"
 _CHECK_PART, _MOST_CHECK_NOISE = 0.22, 0.045
-_ONLINE_CHECK_NOISE = 0.012
-_OF_STATISTICS, _OF_STEPS = 0.7, 0.25  # the check's reach: gradient steps change each image's answer far less
-# Its margin for steps among many classes. There, wrong answers can be entrenched with no class growing crowded.
-_AMONG_MANY = 0.04
+# Online, a check takes so many images, or more if their noise would be above this.
+_FOR_MARGINS, _FOR_CONFIDENCE = (192, 0.017), (64, 0.048)
+_OF_STEPS = 0.05  # the gain in margins that does not yet count, since steps widen them by design
 
-_DEPTH = 0.75  # the last layers hold the class mix more than the shift
-_LAYERS_A_PROGRAM, _MOST_PROGRAMS = 5, 6
+# Beside the first layer, those in this span of the depth adapt. New statistics in earlier ones harm a model that was
+# trained with strong augmentation, and the last ones hold the class mix more than the shift.
+_SPAN = (0.35, 0.85)
+_MOST_LAYERS, _LAYERS_A_PROGRAM = 12, 4  # more layers would each have more noise, and correct no more
 # The noise in a layer's release, over all its channels, in clip norms.
 _AMPLE_NOISE, _ONLINE_NOISE, _MOST_NOISE = 0.2, 0.35, 0.9
 _AMPLE_IMAGES, _ONLINE_IMAGES = 256, 32  # for a round
 # The rounds may cost this many passes through the folder; and more if that is less work than a ResNet-50 has with
 # 1,000 images of 224 pixels.
-_PASSES, _FREE_WORK = 2.2, 25e6 * 224**2 * 1000
-# The distances of the first layers' statistics that a stream of one class reaches, and that only a shift does.
-_SHIFTED = (0.3, 0.45)
+_PASSES, _FREE_WORK = 1.8, 25e6 * 224**2 * 1000
 
 
 def phases(num_classes: int, facts: Facts, share: float) -> list[Phase]:
     """With this share of the budget in all. None if the images are too few."""
-    layers, sigma = list(facts.anatomy.batch_norms()), facts.noise_multiplier
-    layers, check_share = layers[: round(_DEPTH * len(layers))], share * _CHECK_PART
+    sigma, check_share = facts.noise_multiplier, share * _CHECK_PART
     folder = None if facts.online else facts.images
     if folder and (folder < FEWEST_IMAGES or sigma / math.sqrt(check_share) / folder > _MOST_CHECK_NOISE):
         return []
-    reach = _OF_STATISTICS if layers else _OF_STEPS
-    checked = None if folder else math.ceil(max(FEWEST_IMAGES / _OF_STEPS, sigma / _ONLINE_CHECK_NOISE) * reach)
-
-    def shifted(tensors: Tensors) -> float:
-        first = layers[: math.ceil(len(layers) / 3)]
-        return float(np.interp(statistics.distance(facts.anatomy, tensors, first), _SHIFTED, (0, 1))) if first else 0.0
-
-    if layers:
-        found = _statistics(facts, layers, share - check_share, folder)
+    names = None if facts.class_mix else facts.class_names
+    has_statistics, has_many = bool(facts.anatomy.batch_norms()), num_classes >= MANY_CLASSES
+    fewest, most_noise = _FOR_MARGINS if has_statistics or has_many else _FOR_CONFIDENCE
+    checked = None if folder else max(fewest, math.ceil(sigma / most_noise))
+    if has_statistics:
+        found, check = _statistics(facts, share - check_share, folder), margin_check(facts.class_mix, names)
     else:
-        images = checked and 2 * checked
-        found = [Phase(coarse_to_fine(), 1, share - check_share, images, "gradient", carries_on=not folder)]
-    # Steps are judged without the mix: they entrench the commonest class, which a skewed mix would take for progress.
-    mix, names = facts.class_mix if layers else None, None if facts.class_mix else facts.class_names
-    margin = _AMONG_MANY if num_classes >= MANY_CLASSES and not layers else None
-    query = check(reach, mix, names, shifted, None if layers or folder else _CHECK, margin)
-    return found and [*found, Phase(query, 1, check_share, checked, _CHECK)]
+        steps, images = coarse_to_fine(straight=has_many), checked and 2 * checked
+        found = [Phase(steps, 1, share - check_share, images, "gradient", carries_on=not folder)]
+        # Steps are judged without the mix: they entrench the commonest class, which it would take for progress.
+        check = (
+            margin_check(None, names, _OF_STEPS) if has_many else confidence_check(names, None if folder else _CHECK)
+        )
+    return found and [*found, Phase(check, 1, check_share, checked, _CHECK)]
 
 
 def suits_the_equaliser(facts: Facts) -> bool:
@@ -67,24 +62,38 @@ def suits_the_equaliser(facts: Facts) -> bool:
     return equaliser.suits(anatomy.tensors[anatomy.stem].shape, image.shape) and (facts.has_public_data or is_imagenet)
 
 
-def _statistics(facts: Facts, layers: Sequence[str], share: float, folder: int | None) -> list[Phase]:
-    """A phase for each run of layers. Its program ends at the last of them, so the early ones are cheap."""
+def _chosen(anatomy: Anatomy) -> list[np.ndarray]:
+    """The numbers of the layers that adapt, in groups. Of several in a row the narrowest stands for all."""
+    widths = _widths(anatomy)
+    span = np.arange(max(1, math.ceil(_SPAN[0] * len(widths))), round(_SPAN[1] * len(widths)))
+    if not len(span):
+        return [np.array([0])]
+    later = [min(row[::-1], key=widths.__getitem__) for row in np.array_split(span, min(_MOST_LAYERS, len(span)))]
+    return [np.array([0]), *np.array_split(later, math.ceil(len(later) / _LAYERS_A_PROGRAM))]
+
+
+def _widths(anatomy: Anatomy) -> np.ndarray:
+    return np.array([len(anatomy.tensors[f"{layer}.running_mean"]) for layer in anatomy.batch_norms()])
+
+
+def _statistics(facts: Facts, share: float, folder: int | None) -> list[Phase]:
+    """A phase for each group of layers. Its program ends at the last of them, so the early ones are cheap."""
     anatomy, sigma = facts.anatomy, facts.noise_multiplier
-    groups = np.array_split(np.arange(len(layers)), min(_MOST_PROGRAMS, math.ceil(len(layers) / _LAYERS_A_PROGRAM)))
+    layers, groups = list(anatomy.batch_norms()), _chosen(anatomy)
     queries = [statistics.batch_norm_statistics(anatomy, [layers[number] for number in group]) for group in groups]
     all_rounds = sum(rounds for _, rounds in queries)
     passes = sum(rounds * (group[-1] + 1) for group, (_, rounds) in zip(groups, queries, strict=True))
-    most = folder and _most_images(facts, folder, passes / len(anatomy.batch_norms()))
+    most = folder and _most_images(facts, folder, passes / len(layers))
 
     found, noises = [], []
     for group, (query, rounds) in zip(groups, queries, strict=True):
-        width = np.median([len(anatomy.tensors[f"{layers[number]}.running_mean"]) for number in group])
-        own, unit = share * rounds / all_rounds, sigma * math.sqrt(width)
+        own, unit = share * rounds / all_rounds, sigma * math.sqrt(np.median(_widths(anatomy)[group]))
         if folder and most:
             images, noise = _part_to_read(folder, most, facts.batch_size, rounds, unit / math.sqrt(own))
         else:
             images, noise = max(_ONLINE_IMAGES, math.ceil(unit / _ONLINE_NOISE)), 0.0
-        found.append(Phase(query, rounds, own, images, f"BatchNorm layers {group[0] + 1} to {group[-1] + 1}"))
+        name = f"BatchNorm layer{'s' * (len(group) > 1)} {', '.join(map(str, group + 1))}"
+        found.append(Phase(query, rounds, own, images, name))
         noises.append(noise)
     return found if np.median(noises) <= _MOST_NOISE else []
 

@@ -4,6 +4,7 @@ Noise harms in every direction that it is added in, and a short stream can pay f
 number, a factor on all the early norms' scales; later ones a factor for each norm; and the last every value.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ MANY_CLASSES = 100  # with fewer, the spread of the logits is itself a measure o
 _SPREAD = 1.5  # the standard deviation that the logits are scaled to
 _AVERSION = 0.12  # the weight of the blank, for a prediction with no confidence
 _TO_LAYERS, _TO_VALUES = 150.0, 1000.0  # the distances travelled at which the finer tiers take half
+_STRAIGHT = 40.0  # and the one at which a `straight` phase has half left the coarse tiers behind
 
 
 class Tiers(NamedTuple):
@@ -38,7 +40,10 @@ class Calibration(NamedTuple):
     margin_scales: Tiers  # the length of the margin's gradient in each tier's own terms
 
 
-def coarse_to_fine() -> Method:
+def coarse_to_fine(straight: bool = False) -> Method:
+    """`straight` goes over to each value's own moves as soon as the noise allows. Among many classes, the coarse tiers
+    raise confidence and mend few answers.
+    """
     objective = Objective(
         adapts=early_norms,
         example_loss=_loss,
@@ -46,7 +51,7 @@ def coarse_to_fine() -> Method:
         prepare=_calibrate,
         pull=_PULL,
         needs_public_data=False,
-        preconditioner=Preconditioner(_precondition, _length),
+        preconditioner=_PRECONDITIONERS[straight],
         guard=True,
     )
     return Method(objective)
@@ -92,18 +97,22 @@ def _calibrate(public: Public) -> Calibration:
     return Calibration(scales, Tiers(*np.float32(public.mean(margin_scales, FEW)).clip(LEAST_MARGIN_SCALE)))
 
 
-def shares(travelled: jax.Array) -> Tiers:
+def shares(travelled: jax.Array, straight: bool = False) -> Tiers:
     """Of the clipping norm's square, and so of the noise's harm."""
     common = 1 / (1 + jnp.square(travelled / _TO_LAYERS))
     layers = (1 - common) / (1 + travelled / _TO_VALUES)
-    return Tiers(common, layers, (1 - common) * travelled / (_TO_VALUES + travelled))
+    values, left = (
+        (1 - common) * travelled / (_TO_VALUES + travelled),
+        1 / (1 + straight * (travelled / _STRAIGHT) ** 4),
+    )
+    return Tiers(left * common, left * layers, left * values + (1 - left))
 
 
-def _precondition(tensors: Tensors, calibration: Calibration, travelled: jax.Array) -> Tensors:
+def _precondition(straight: bool, tensors: Tensors, calibration: Calibration, travelled: jax.Array) -> Tensors:
     scales, margin_scales = calibration
     if not scales:
         return optax.tree.scale(1 / margin_scales.values, tensors)
-    weights = Tiers(*(jnp.sqrt(share) / s for share, s in zip(shares(travelled), margin_scales, strict=True)))
+    weights = Tiers(*(jnp.sqrt(share) / s for share, s in zip(shares(travelled, straight), margin_scales, strict=True)))
     factors = {name: (tensors[name] * scale).sum() for name, scale in scales.items()}
     common = weights.common * sum(factors.values()) / (optax.tree.norm(scales) + 1e-12)
     preconditioned = optax.tree.scale(weights.values, tensors)
@@ -114,3 +123,7 @@ def _precondition(tensors: Tensors, calibration: Calibration, travelled: jax.Arr
 
 def _length(logits: jax.Array) -> jax.Array:
     return jnp.minimum(jnp.hypot(*_weights(logits)), 1)
+
+
+# Made once, so that equal methods share a compiled step.
+_PRECONDITIONERS = [Preconditioner(functools.partial(_precondition, straight), _length) for straight in (False, True)]

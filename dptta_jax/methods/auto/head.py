@@ -7,7 +7,7 @@ import numpy as np
 from dptta_jax.methods.inputs import Context, Facts
 from dptta_jax.methods.phases import Phase
 from dptta_jax.methods.queries import class_means
-from dptta_jax.methods.queries.check import mix_check
+from dptta_jax.methods.queries.confidence_check import mix_check
 from dptta_jax.methods.queries.matching import match_mix
 
 _ROUNDS, _ROUNDS_AGAIN = (2, 1, 1, 1, 1), (1, 1, 1, 1)  # their parts of the budget

@@ -22,7 +22,7 @@ from dptta_jax.methods.queries.common import clipped, james_stein, shrunk
 
 # The source keeps this share of each statistic. Without it, a channel that the stream seldom fires is amplified
 # without bound, and ruins the few images that do fire it.
-_SOURCE_SHARE = 0.25
+_SOURCE_SHARE = 0.3
 _LEAST_RATIO = 0.1  # of an estimated variance to the source's
 _CLIP_MEANS, _CLIP_SPREAD, _CLIP_COMMON, _USUAL_COMMON = 0.35, 0.55, 2.0, 0.3  # the first two for one channel
 _FIRST_REACH = 3.0  # the model's first layer takes most of a shift, so its first round has wider clip norms
@@ -67,18 +67,6 @@ def batch_norm_statistics(anatomy: Anatomy, layers: Sequence[str]) -> tuple[Quer
         return at_round(state.tensors | _blended(anatomy, layer, name), int(state.round) + 1)
 
     return Query(_measure_of(tuple(layers)), update, init, lambda state, context: state.tensors), len(turns)
-
-
-def distance(anatomy: Anatomy, tensors: Tensors, layers: Sequence[str]) -> float:
-    """From the source's statistics: the RMS of the means' shifts in standard deviations, and of the log variances'."""
-
-    def squared(name: str) -> float:
-        source, now = _estimate(anatomy, anatomy.tensors, name), _estimate(anatomy, tensors, name)
-        before, after = source.variance + source.eps, now.variance + now.eps
-        each = np.square(now.mean - source.mean) / before + np.square(np.log(after / before))
-        return (each * source.weights).sum() / (source.weights.sum() + 1e-9)
-
-    return math.sqrt(np.mean([squared(name) for name in layers]))
 
 
 @functools.cache
