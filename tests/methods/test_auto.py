@@ -10,7 +10,7 @@ from dptta_jax.adapt import guard
 from dptta_jax.adapt.adaptation import Current
 from dptta_jax.classifier import Classifier
 from dptta_jax.methods.auto.gradient import Calibration, Tiers, coarse_to_fine, shares, slope
-from dptta_jax.methods.queries import check
+from dptta_jax.methods.queries import verdicts
 from dptta_jax.methods.records import Method
 from dptta_jax.models.loading import load_model
 from dptta_jax.verdict.text import health_figures
@@ -44,6 +44,7 @@ def test_it_learns_one_factor_first_and_every_value_last():
     np.testing.assert_allclose(middle, middle.T, atol=1e-6)
     np.testing.assert_allclose(last, np.eye(11), atol=1e-3)
     assert sum(shares(400.0)) == pytest.approx(1) and np.argmax(shares(400.0)) == 1
+    assert sum(shares(50.0, True)) == pytest.approx(1) and shares(15.0, True).common > 0.9 < shares(80.0, True).values
 
 
 def test_its_slope_ignores_the_logits_spread_and_leads_an_unsure_answer_away_from_the_blank():
@@ -116,7 +117,8 @@ def test_it_has_the_equaliser_where_the_models_kind_of_image_is_known(tmp_path, 
 
 def test_an_adapter_needs_only_epsilon_and_its_export_and_its_save_answer_as_it_does(tiny_model, tmp_path, monkeypatch):
     images = random_images(192)
-    monkeypatch.setattr(check, "_verdict", lambda *given: True)  # a random model has nothing to gain
+    # A random model has nothing to gain.
+    monkeypatch.setattr(verdicts, "decided", lambda state, *given: state._replace(verdict=0))
     adapter = Adapter(tiny_model, "auto", epsilon=30, public_data=random_images(8, 1))
     assert [adapter.config[name] for name in ("batch_size", "noise", "equaliser")] == [16, "correlated", True]
     adapter(images // 8)

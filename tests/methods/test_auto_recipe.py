@@ -67,6 +67,14 @@ def test_the_statistics_of_a_large_model_cost_a_few_passes(images):
     assert depths[-1] == pytest.approx(0.85, abs=0.02) and passes < 2.3
 
 
+@pytest.mark.parametrize(("layers", "count"), [(1, 1), (2, 2), (20, 11), (53, 13), (121, 13)])
+def test_the_first_layer_adapts_and_a_few_from_the_middle(layers, count):
+    first, *later = (
+        int(n) for name in auto(2, facts_of(1000, 0, layers=layers)).names for n in re.findall(r"\d+", name)
+    )
+    assert first == 1 and len(later) == count - 1 and all(0.35 * layers < n <= round(0.85 * layers) for n in later)
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """A ResNet of three norms, with the statistics of the clean images and a head that is fitted to them."""

@@ -155,7 +155,7 @@ def test_a_check_serves_the_best_of_three_models(check, candidate, kept, expecte
 
 
 def test_checks_in_a_row_pool_their_evidence():
-    given, reports, doubts = (confidence_check(pooled_with="check"), answers(EVEN, 3), answers(EVEN, 3.5)), []
+    given, reports, doubts = (confidence_check(pooled_with="check"), answers(EVEN, 3), answers(EVEN, 3.5)), {}, []
     for seed in range(6):
         verdict, reports["check"] = verdict_of(*given, reports=reports, noise=0.08, seed=seed)
         doubts.append(reports["check"]["doubt"])

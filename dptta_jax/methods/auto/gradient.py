@@ -101,10 +101,8 @@ def shares(travelled: jax.Array, straight: bool = False) -> Tiers:
     """Of the clipping norm's square, and so of the noise's harm."""
     common = 1 / (1 + jnp.square(travelled / _TO_LAYERS))
     layers = (1 - common) / (1 + travelled / _TO_VALUES)
-    values, left = (
-        (1 - common) * travelled / (_TO_VALUES + travelled),
-        1 / (1 + straight * (travelled / _STRAIGHT) ** 4),
-    )
+    values = (1 - common) * travelled / (_TO_VALUES + travelled)
+    left = 1 / (1 + (travelled / _STRAIGHT) ** 4) if straight else 1
     return Tiers(left * common, left * layers, left * values + (1 - left))
 
 
