@@ -84,9 +84,9 @@ def stylised(flags: Any, cache: Cache) -> Iterator[Case]:
 
 
 def imagenet(flags: Any, cache: Cache) -> Iterator[Case]:
-    row = flags.model + f" at {flags.image_size}" * bool(flags.image_size) + f", {flags.images} photos"
+    row = flags.model + f" at {flags.image_size}" * bool(flags.image_size) + f", {flags.images} of {flags.photos.name}"
     for name in flags.corruptions:
-        source = cache.images(f"photos-{name}", corrupted_photos, flags.photos, name)
+        source = cache.images(f"{flags.photos.name}-{name}", corrupted_photos, flags.photos, name)
         fields = {"model": flags.model, "data.source": source, "data.limit": flags.images, "dtype": flags.dtype}
         sized = {"image_size": flags.image_size} if flags.image_size else {"data.preprocess": "native"}
         yield Case(row, name, fields | sized, ("unknown",))
