@@ -6,7 +6,7 @@ import numpy as np
 
 from dptta_jax.methods import equaliser
 from dptta_jax.methods.auto.gradient import MANY_CLASSES, coarse_to_fine
-from dptta_jax.methods.inputs import Anatomy, Facts
+from dptta_jax.methods.inputs import Facts
 from dptta_jax.methods.phases import Phase
 from dptta_jax.methods.queries import statistics
 from dptta_jax.methods.queries.confidence_check import confidence_check
@@ -62,9 +62,8 @@ def suits_the_equaliser(facts: Facts) -> bool:
     return equaliser.suits(anatomy.tensors[anatomy.stem].shape, image.shape) and (facts.has_public_data or is_imagenet)
 
 
-def _chosen(anatomy: Anatomy) -> list[np.ndarray]:
+def _chosen(widths: np.ndarray) -> list[np.ndarray]:
     """The numbers of the layers that adapt, in groups. Of several in a row the narrowest stands for all."""
-    widths = _widths(anatomy)
     span = np.arange(max(1, math.ceil(_SPAN[0] * len(widths))), round(_SPAN[1] * len(widths)))
     if not len(span):
         return [np.array([0])]
@@ -72,14 +71,12 @@ def _chosen(anatomy: Anatomy) -> list[np.ndarray]:
     return [np.array([0]), *np.array_split(later, math.ceil(len(later) / _LAYERS_A_PROGRAM))]
 
 
-def _widths(anatomy: Anatomy) -> np.ndarray:
-    return np.array([len(anatomy.tensors[f"{layer}.running_mean"]) for layer in anatomy.batch_norms()])
-
-
 def _statistics(facts: Facts, share: float, folder: int | None) -> list[Phase]:
     """A phase for each group of layers. Its program ends at the last of them, so the early ones are cheap."""
     anatomy, sigma = facts.anatomy, facts.noise_multiplier
-    layers, groups = list(anatomy.batch_norms()), _chosen(anatomy)
+    layers = list(anatomy.batch_norms())
+    widths = np.array([len(anatomy.tensors[f"{layer}.running_mean"]) for layer in layers])
+    groups = _chosen(widths)
     queries = [statistics.batch_norm_statistics(anatomy, [layers[number] for number in group]) for group in groups]
     all_rounds = sum(rounds for _, rounds in queries)
     passes = sum(rounds * (group[-1] + 1) for group, (_, rounds) in zip(groups, queries, strict=True))
@@ -87,7 +84,7 @@ def _statistics(facts: Facts, share: float, folder: int | None) -> list[Phase]:
 
     found, noises = [], []
     for group, (query, rounds) in zip(groups, queries, strict=True):
-        own, unit = share * rounds / all_rounds, sigma * math.sqrt(np.median(_widths(anatomy)[group]))
+        own, unit = share * rounds / all_rounds, sigma * math.sqrt(np.median(widths[group]))
         if folder and most:
             images, noise = _part_to_read(folder, most, facts.batch_size, rounds, unit / math.sqrt(own))
         else:

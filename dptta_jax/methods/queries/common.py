@@ -8,6 +8,8 @@ import numpy as np
 
 from dptta_jax.methods.inputs import Context
 
+FEWEST_PRESENT = 0.25  # of the images. With more blank frames, a round decides nothing
+
 
 def clipped(vector: jax.Array, norm: Any) -> jax.Array:
     """In units of `norm`, and of length 1 at most."""

@@ -19,7 +19,7 @@ import numpy as np
 from dptta_jax.methods.inputs import Context, Observation, Release
 from dptta_jax.methods.phases import Query
 from dptta_jax.methods.queries import verdicts
-from dptta_jax.methods.queries.common import clipped, share_present, shrunk
+from dptta_jax.methods.queries.common import FEWEST_PRESENT, clipped, share_present, shrunk
 from dptta_jax.methods.queries.verdicts import Check, binned
 
 _OF_STEPS, _OF_A_HEAD = 0.25, 0.7  # the *reach*: the clip norm of one image's change in confidence
@@ -97,7 +97,7 @@ def _measure_of(reach: float) -> Callable[[Check, Observation], Any]:
 def _found(state: Check, release: Release, reach: float, mix: Sequence[float] | None = None) -> _Found | None:
     """None if nearly all the images are blank."""
     present = share_present(release.mean[2] / state.weights[2], release.noise / state.weights[2])
-    if present < verdicts.FEWEST_PRESENT:
+    if present < FEWEST_PRESENT:
         return None
     units = np.array([reach, math.sqrt(2) * reach, 1]) / state.weights / present
     (confidence, changes, source), noises = map(np.multiply, release.mean, units), release.noise * units

@@ -20,7 +20,7 @@ import numpy as np
 from dptta_jax.methods.inputs import Context, Observation, Release
 from dptta_jax.methods.phases import Query
 from dptta_jax.methods.queries import verdicts
-from dptta_jax.methods.queries.common import share_present
+from dptta_jax.methods.queries.common import FEWEST_PRESENT, share_present
 from dptta_jax.methods.queries.verdicts import Check, binned
 
 # What an image earns if its answer changes. Statistics change many answers only under a shift, and then the source's
@@ -45,7 +45,7 @@ def margin_check(
     def update(state: Check, release: Release, context: Context) -> Check:
         weights = np.where(state.weights, state.weights, np.inf)
         present = share_present(release.mean[1][0] / weights[2], release.noise / weights[2])
-        if present < verdicts.FEWEST_PRESENT:
+        if present < FEWEST_PRESENT:
             return state
         units = np.array([1 + _CHANGED, 1 + _CHANGED, 1, 1, 1]) / weights / present
         scores, shares, noises = release.mean[0] * units[:2], release.mean[1] * units[2:, None], release.noise * units

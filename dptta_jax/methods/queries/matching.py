@@ -13,7 +13,7 @@ import numpy as np
 
 from dptta_jax.methods.inputs import Context, Observation, Release
 from dptta_jax.methods.phases import Query
-from dptta_jax.methods.queries.common import head_plus, share_present, shrunk
+from dptta_jax.methods.queries.common import FEWEST_PRESENT, head_plus, share_present, shrunk
 
 _SLACK, _LONGEST_STEP = 0.2, 1.5
 _ROUGH = (0.55, 1.0)  # the largest gap at which steps begin, and at which they have their whole length
@@ -61,7 +61,7 @@ def _update(state: Matching, release: Release, context: Context) -> Matching:
     largest = ((np.abs(gap) - doubt * np.sqrt(1 + np.log(len(mix)))) / room).max()
     evidence = state.evidence if state.rounds else np.interp(largest, _ROUGH, (0, 1))
     slack = room * np.interp(evidence, (0, 1), (_ROUGH[0], _SLACK))
-    step = evidence * np.sign(gap) * (np.abs(gap) - doubt - slack).clip(0, _LONGEST_STEP) * (present > 0.25)
+    step = evidence * np.sign(gap) * (np.abs(gap) - doubt - slack).clip(0, _LONGEST_STEP) * (present > FEWEST_PRESENT)
     pace = state.pace * np.where(step * state.last_step < 0, 0.5, 1)
     return Matching(mix, state.bias + _STEP * spread * pace * step, pace, step, log_spread, rounds, evidence)
 

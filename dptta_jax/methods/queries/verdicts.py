@@ -10,7 +10,6 @@ from dptta_jax.methods.inputs import Context, Observation
 from dptta_jax.methods.phases import Verdict
 from dptta_jax.output import Output
 
-FEWEST_PRESENT = 0.25  # of the images. With more blank frames, a check decides nothing
 _BINS = 32  # more classes share these, so that the noise does not grow with their count
 _DEVIATIONS = 1.5  # a gain must be above the margin by so many of its standard deviations
 _VERDICTS: tuple[Verdict, ...] = (True, False, "source")  # in the order of `outputs`: each serves that model
@@ -47,10 +46,9 @@ def decided(state: Check, margin: float, shares: np.ndarray) -> Check:
     `shares` are those that each of the three models gives to each class, at least.
     """
     (candidate, kept), doubt = state.gains, state.doubt
-    if candidate > max(margin + _DEVIATIONS * doubt, kept - doubt / 2):
-        verdict = 0
-    else:
-        verdict = 2 if (kept <= 0 if state.has_kept else candidate < -margin - 2 * _DEVIATIONS * doubt) else 1
+    is_better = candidate > max(margin + _DEVIATIONS * doubt, kept - doubt / 2)
+    goes_back = kept <= 0 if state.has_kept else candidate < -margin - 2 * _DEVIATIONS * doubt
+    verdict = _VERDICTS.index(True if is_better else "source" if goes_back else False)
     return state._replace(verdict=verdict, largest=(int(shares[verdict].argmax()), shares[verdict].max()))
 
 
