@@ -30,10 +30,6 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "XLA_FLAGS": _QUICK_COMPILATION,
         "HF_HUB_OFFLINE": "1",
-        # glibc keeps some freed memory, which saves the compiler most of its page faults.
-        "MALLOC_MMAP_THRESHOLD_": str(2**25),
-        "MALLOC_TRIM_THRESHOLD_": str(2**28),
-        "MALLOC_TOP_PAD_": str(2**26),
     }
 gc.set_threshold(50_000, 20, 100)  # tracing makes many small objects, and collecting them often is slow
 
