@@ -51,12 +51,18 @@ def files(flags: argparse.Namespace, base: Case) -> Rows:
 def startup(flags: argparse.Namespace, base: Case) -> Rows:
     yield ["start to first prediction", "Adapter, s", "a whole run of 2 images, s"]
     fields = _fields(base._replace(batch_size=base.batch_size if flags.tiny else 2), 2)
-    with tempfile.TemporaryDirectory() as cache:
-        environment = {"JAX_COMPILATION_CACHE_DIR": cache}
-        for name in ("cold", "with the compilation cache"):
-            start = time.time()
-            first = processes.probe("first_prediction", base.folder, base.batch_size, environment=environment) - start
-            yield [name, f"{first:.1f}", f"{_command('main', fields, environment).seconds:.1f}"]
+
+    def seconds(cache: str) -> tuple[float, float]:
+        environment, start = {"JAX_COMPILATION_CACHE_DIR": cache}, time.time()
+        first = processes.probe("first_prediction", base.folder, base.batch_size, environment=environment) - start
+        return first, _command("main", fields, environment).seconds
+
+    turns = []
+    for _ in range(flags.repeats):
+        with tempfile.TemporaryDirectory() as cache:
+            turns.append([seconds(cache), seconds(cache)])
+    for name, row in zip(("cold", "with the compilation cache"), np.moveaxis(turns, 0, -1), strict=True):
+        yield [name, *(f"{np.median(times):.1f} ({times.min():.1f} to {times.max():.1f})" for times in row)]
 
 
 def decoding(flags: argparse.Namespace, base: Case) -> Rows:

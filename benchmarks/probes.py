@@ -66,22 +66,24 @@ def call_times(fields: dict[str, Any], size: int, batches: int) -> dict[str, lis
     import dptta_jax
     from dptta_jax.health.sampling import EARLY_IMAGES
 
-    case, times = Case(**fields), {}
+    case = Case(**fields)
     steps = {"learning_rate": 1e-4, "clip_norm": 1.0, "batch_size": case.batch_size}
     adapter = dptta_jax.Adapter(case.folder, case.method, dtype=case.dtype, image_size=size, **steps)
     images = workload.images(case.batch_size, size)
     for _ in range(0, EARLY_IMAGES, case.batch_size):  # `health` samples these more densely, which would slow one side
         adapter(images)
-    for name, calls in (("single", list(images[:, None])), ("whole", [images])):
-        for count in (1, batches):  # the first batch compiles
-            ends = [time.perf_counter()]
-            for call in calls * count:
-                adapter(call)
-                ends.append(time.perf_counter())
-            jax.block_until_ready(adapter.params)
-            ends[-1] = time.perf_counter()  # the last call pays for any work that it left running
-        times[name] = [1000 * (end - start) for start, end in itertools.pairwise(ends)]
-    return times
+
+    def timed(calls: Any) -> list[float]:
+        ends = [time.perf_counter()]
+        for call in calls:
+            adapter(call)
+            ends.append(time.perf_counter())
+        jax.block_until_ready(adapter.params)
+        ends[-1] = time.perf_counter()  # the last call pays for any work that it left running
+        return [1000 * (end - start) for start, end in itertools.pairwise(ends)]
+
+    singles, wholes = zip(*[(timed(images[:, None]), timed([images])) for _ in range(1 + batches)], strict=True)
+    return {"single": [*itertools.chain(*singles[1:])], "whole": [*itertools.chain(*wholes[1:])]}  # the first compile
 
 
 def kernel_times(fields: dict[str, Any]) -> dict[str, tuple[float, float]]:
@@ -116,7 +118,8 @@ def decoding_rate(model: str, images: str, workers: int) -> float:
 
 
 if __name__ == "__main__":
-    from dptta_jax.cli.process import set_up_process
+    if sys.argv[1] not in ("first_prediction", "call_times"):  # an `Adapter` runs in its user's process, as it is
+        from dptta_jax.cli.process import set_up_process
 
-    set_up_process()
+        set_up_process()
     print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))

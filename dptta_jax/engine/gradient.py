@@ -21,6 +21,7 @@ class GradientPrograms:
         self.is_private, self._mesh = step.split is not None, mesh
         replicated = functools.partial(compile_sharded, mesh=mesh, inputs=REPLICATED, outputs=REPLICATED)
         self._init, self.reset, self._tensors = map(replicated, (step.init, step.reset, self.adaptation.tensors))
+        self._start = replicated(self.adaptation.start)
         self.step = compile_sharded(step.step, mesh, (*[REPLICATED] * 3, BY_IMAGE), (REPLICATED, BY_IMAGE))
         if split := step.split:
 
@@ -46,7 +47,7 @@ class GradientPrograms:
     def starting_from(self, overlay: Overlay, state: PyTree) -> PyTree:
         """The noise goes on from `state`, whichever learner the overlay goes back to."""
         network = self.adaptation.network
-        learner = overlay.learner or jax.device_get(self.reset(state).learner)
+        learner = overlay.learner or jax.device_get(self._start())
         parts = [overlay.tensors.get(name, source) for name, source in network.tensors(network.source).items()]
         theta: PyTree = np.concatenate([np.ravel(part) for part in parts], dtype=np.float32)
         return state._replace(learner=self.put(learner._replace(theta=theta)))

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from dptta_jax.models.kernels import computed_once, matmul, on_cpu, precision_for
 from dptta_jax.models.layers import weight_init
+from dptta_jax.models.windows import Padding, windows
 
-Padding = tuple[tuple[int, int], ...]  # before and after, for rows and for columns
 Kernel = Callable[[jax.Array, jax.Array, int, Padding], jax.Array]
 
 
@@ -52,15 +52,12 @@ def _shifts(x: jax.Array, size: int, stride: int, axis: int) -> Iterator[jax.Arr
 
 def _by_matmul(x: jax.Array, weight: jax.Array, stride: int, padding: Padding) -> jax.Array:
     channels, (features, inner, size, _) = x.shape[-1], weight.shape
-    x = jnp.pad(x, ((0, 0), *padding, (0, 0)))
-    for axis in (2, 1):  # 2 × size slices compile faster than size²
-        x = jnp.concatenate(list(_shifts(x, size, stride, axis)), axis=-1)
+    x = windows(x, size, stride, padding)
     if inner == channels and _is_mostly_weights(x, weight):
-        x = x.reshape(*x.shape[:3], size**2, inner).swapaxes(3, 4)
-        return matmul(x.reshape(*x.shape[:3], -1), weight.reshape(features, -1))
+        return matmul(x.swapaxes(3, 4).reshape(*x.shape[:3], -1), weight.reshape(features, -1))
     weight = weight.transpose(0, 2, 3, 1)
     if inner == channels:
-        return matmul(x, weight.reshape(features, -1))
+        return matmul(x.reshape(*x.shape[:3], -1), weight.reshape(features, -1))
     groups = channels // inner
     tiles, weight = x.reshape(-1, size**2, groups, inner), weight.reshape(groups, -1, size**2, inner)
     return jnp.einsum("ptgi,goti->pgo", tiles, weight).reshape(*x.shape[:3], features)
@@ -112,7 +109,7 @@ def _backward(kernel: Kernel, stride: int, padding: Padding, inputs: Any, slope:
     """The input's gradient is a forward convolution too, by the mirrored weight."""
     x, weight = inputs
     plain = convolve if kernel is _depthwise else _by_matmul
-    (of_weight,) = jax.linear_transpose(lambda weight: plain(x, weight, stride, padding), weight)(slope)
+    (of_weight,) = jax.vjp(lambda weight: plain(x, weight, stride, padding), weight)[1](slope)
     if kernel is _depthwise:
         return _depthwise_backward(slope, weight, stride, padding, x.shape), of_weight
     margins = tuple((weight.shape[-1] - 1 - before, weight.shape[-1] - 1 - after) for before, after in padding)
@@ -149,7 +146,7 @@ class Conv(nn.Module):
         padding = [(self.size // 2,) * 2] * 2
         if self.same_padding:
             padding = jax.lax.padtype_to_pads(x.shape[1:3], (self.size,) * 2, (self.stride,) * 2, "SAME")
-        kernel = convolve_on_cpu if on_cpu() else convolve
+        kernel = convolve_on_cpu if on_cpu() and not self.is_initializing() else convolve  # which is quicker to trace
         y = kernel(x, weight.astype(self.dtype), self.stride, tuple(padding))
         return y + self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else y
 

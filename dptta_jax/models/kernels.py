@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+_FEW_ROWS, _LARGE_WEIGHT = 64, 2**19
+
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
@@ -19,40 +21,49 @@ def precision_for(dtype: Any) -> jax.lax.Precision | None:
 
 def matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
     """[..., inputs] times an [outputs, inputs] weight, computed in the weight's type."""
-    if weight.dtype == jnp.bfloat16 and on_cpu():
-        return _matmul_into_float32(x.astype(jnp.float32), weight)
+    if on_cpu() and (weight.dtype == jnp.bfloat16 or _is_small_beside(x, weight)):
+        return _matmul_on_cpu(x.astype(jnp.float32), weight)
     return jnp.einsum("...i,oi->...o", x.astype(weight.dtype), weight, precision=precision_for(weight.dtype))
 
 
-def _into_float32(subscripts: str, *operands: jax.Array) -> jax.Array:
+def _is_small_beside(x: jax.Array, weight: jax.Array) -> bool:
+    return weight.dtype == jnp.float32 and x.size <= _FEW_ROWS * x.shape[-1] and weight.size >= _LARGE_WEIGHT
+
+
+def _into_float32(subscripts: str, dtype: Any, *operands: jax.Array) -> jax.Array:
     """XLA uses a CPU's bfloat16 instructions only where both operands are bfloat16 and the result is float32."""
-    return jnp.einsum(subscripts, *(x.astype(jnp.bfloat16) for x in operands), preferred_element_type=jnp.float32)
+    operands = tuple(x.astype(dtype) for x in operands)
+    return jnp.einsum(subscripts, *operands, precision=precision_for(dtype), preferred_element_type=jnp.float32)
 
 
 @jax.custom_batching.custom_vmap
 def _as_one_matrix(x: jax.Array, weight: jax.Array) -> jax.Array:
     """If x has more than two axes, even from vmap, XLA transposes a bfloat16 weight at every call."""
-    return _into_float32("pi,oi->po", x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
+    rows = x.reshape(-1, x.shape[-1])
+    if _is_small_beside(x, weight):  # the second operand is copied into tiles at every call
+        return _into_float32("oi,pi->op", weight.dtype, weight, rows).T.reshape(*x.shape[:-1], -1)
+    return _into_float32("pi,oi->po", weight.dtype, rows, weight).reshape(*x.shape[:-1], -1)
 
 
 @_as_one_matrix.def_vmap
 def _as_more_rows(size: int, batched: list[bool], x: jax.Array, weight: jax.Array) -> tuple[jax.Array, bool]:
     if batched[1]:
-        return _into_float32(f"{'b' * batched[0]}...i,boi->b...o", x, weight), True
+        return _into_float32(f"{'b' * batched[0]}...i,boi->b...o", weight.dtype, x, weight), True
     return _as_one_matrix(x, weight), True
 
 
 @jax.custom_vjp
-def _matmul_into_float32(x: jax.Array, weight: jax.Array) -> jax.Array:
-    return _as_one_matrix(x.astype(jnp.bfloat16), weight)
+def _matmul_on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return _as_one_matrix(x.astype(weight.dtype), weight)
 
 
 def _matmul_backward(inputs: tuple[jax.Array, jax.Array], slope: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, weight = inputs
-    return _into_float32("...o,oi->...i", slope, weight), _into_float32("...o,...i->oi", slope, x).astype(weight.dtype)
+    of_weight = _into_float32("...o,...i->oi", weight.dtype, slope, x).astype(weight.dtype)
+    return _into_float32("...o,oi->...i", weight.dtype, slope, weight), of_weight
 
 
-_matmul_into_float32.defvjp(lambda *inputs: (_matmul_into_float32(*inputs), inputs), _matmul_backward)
+_matmul_on_cpu.defvjp(lambda *inputs: (_matmul_on_cpu(*inputs), inputs), _matmul_backward)
 
 
 def computed_once(function: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
@@ -80,8 +91,8 @@ def _broadcast_on_cpu(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 def _sum_by_matmul(x: jax.Array) -> jax.Array:
     """Over all but the channels. A CPU computes it many times as fast as a reduction."""
     rows = x.reshape(-1, x.shape[-1])
-    ones = jnp.where(rows[:, 0] > 0, 1.0, 1.0)  # tied to the rows, so that vmap batches both and transposes neither
-    return ones @ rows
+    # Tied to the rows, so that vmap batches both and transposes neither.
+    return jax.lax.optimization_barrier(jnp.where(False, rows[:, 0], 1.0)) @ rows
 
 
 _broadcast_on_cpu.defvjp(

@@ -43,7 +43,7 @@ class Slots(NamedTuple):
 
 
 class Feeder:
-    """Each program is compiled for two shapes at most: an image a device, and a microbatch a device."""
+    """Each program is compiled for three shapes at most: an image a device, a microbatch a device, and a batch."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine, forward = engine, engine.forward
@@ -89,10 +89,10 @@ class Feeder:
         return Position(self.engine.close_batch(state)), np.asarray(info.logits)
 
     def _chunks(self, slots: Slots) -> Iterator[Arrivals]:
-        """A few go singly, which is cheaper than a padded microbatch."""
+        """A few go singly, which is cheaper than padding. A batch goes whole, so its memory is asked for once."""
         while count := len(slots.images):
             is_few = count <= min(self._chunk / 2, _MOST_TAKEN_SINGLY * self._mesh.size)
-            size = self._mesh.size if is_few else self._chunk
+            size = self._batch_size if count >= self._batch_size else self._mesh.size if is_few else self._chunk
             some, slots = slots.split(size)
             yield self._padded(some, size)
 

@@ -141,6 +141,21 @@ def test_a_bfloat16_matmul_has_float32s_gradients_under_vmap(axes):
     np.testing.assert_allclose(np.asarray(rounded, np.float32), gradients(x, weight), rtol=0.02)
 
 
+@pytest.mark.parametrize("images", [1, 3])  # few rows in all, and more
+def test_a_large_weight_gives_the_same_product_and_gradients_for_any_count_of_rows(images):
+    rng = np.random.default_rng(0)
+    x, weight = rng.random((images, 4, 8, 512), np.float32), rng.random((1024, 512), np.float32)
+
+    def with_gradients(product, x):
+        y, backward = jax.vjp(product, x, weight)
+        return y, *backward(y)
+
+    plain = functools.partial(jnp.einsum, "...i,oi->...o", precision="highest")
+    ours, plains = (jit(jax.vmap(functools.partial(with_gradients, product)))(x) for product in (matmul, plain))
+    for mine, theirs in zip(ours, plains, strict=True):
+        np.testing.assert_allclose(mine, theirs, rtol=1e-5)
+
+
 def test_fused_attention_is_used_only_where_it_gives_the_right_gradients(tmp_path, monkeypatch):
     folder = VARIANTS["transformers vit"].write(tmp_path)
     expected = output_of(load_model(folder, "bfloat16")).logits
