@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from dptta_jax.models.kernels import computed_once, matmul, on_cpu, precision_for
-from dptta_jax.models.layers import weight_init
+from dptta_jax.models.layers import parameter
 from dptta_jax.models.windows import Padding, windows
 
 Kernel = Callable[[jax.Array, jax.Array, int, Padding], jax.Array]
@@ -142,13 +142,13 @@ class Conv(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        weight = self.param("weight", weight_init, (self.features, x.shape[-1] // self.groups, self.size, self.size))
+        weight = parameter(self, "weight", (self.features, x.shape[-1] // self.groups, self.size, self.size))
         padding = [(self.size // 2,) * 2] * 2
         if self.same_padding:
             padding = jax.lax.padtype_to_pads(x.shape[1:3], (self.size,) * 2, (self.stride,) * 2, "SAME")
         kernel = convolve_on_cpu if on_cpu() and not self.is_initializing() else convolve  # which is quicker to trace
         y = kernel(x, weight.astype(self.dtype), self.stride, tuple(padding))
-        return y + self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else y
+        return y + parameter(self, "bias", (self.features,)) if self.use_bias else y
 
 
 class PatchConv(nn.Module):
@@ -162,8 +162,8 @@ class PatchConv(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         batch, height, width, channels = x.shape
         size, rows, columns = self.size, height // self.size, width // self.size
-        weight = self.param("weight", weight_init, (self.features, channels, size, size)).astype(self.dtype)
-        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        weight = parameter(self, "weight", (self.features, channels, size, size)).astype(self.dtype)
+        bias = parameter(self, "bias", (self.features,))
         tiles = x[:, : rows * size, : columns * size].reshape(batch, rows, size, columns, size, channels)
         tiles = tiles.transpose(0, 1, 3, 5, 2, 4).reshape(batch, rows, columns, -1)
         return matmul(tiles, weight.reshape(self.features, -1)) + bias

@@ -22,7 +22,12 @@ from dptta_jax.models.settings import one_of
 FROZEN_STATISTICS = ("running_mean", "running_var")
 _RECORDS = "intermediates"  # the one collection that Flax leaves out of `init`
 
-weight_init = nn.initializers.zeros  # values come from checkpoints, and a random draw is slow to trace
+
+def parameter(module: nn.Module, name: str, shape: tuple[int, ...], start: float = 0.0) -> jax.Array:
+    """`module.param`, which is slow to trace since it checks the shape at each use. Loading has done that."""
+    if module.is_initializing():
+        module.put_variable("params", name, jnp.full(shape, start, jnp.float32))
+    return module.get_variable("params", name)
 
 
 def gelu(x: jax.Array) -> jax.Array:
@@ -106,12 +111,12 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        weight = self.param("weight", weight_init, (self.features, x.shape[-1], *self.kernel))
+        weight = parameter(self, "weight", (self.features, x.shape[-1], *self.kernel))
         weight = weight.reshape(self.features, -1).astype(self.dtype)
         is_rough = self.backward_tokens < 1
         y = with_rough_gradient(matmul, self.backward_tokens, x, weight) if is_rough else matmul(x, weight)
         if self.use_bias:
-            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(y.dtype)
+            y += parameter(self, "bias", (self.features,)).astype(y.dtype)
         return y
 
 
@@ -146,15 +151,16 @@ class FrozenBatchNorm(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         record_input(self, x, self.eps)
         weight, bias = _scale_and_bias(self, x)
-        mean, variance = (self.param(name, nn.initializers.ones, x.shape[-1:]) for name in FROZEN_STATISTICS)
+        mean, variance = (parameter(self, name, x.shape[-1:], 1.0) for name in FROZEN_STATISTICS)
         return _affine(x.astype(jnp.float32) - mean, jax.lax.rsqrt(variance + self.eps) * weight, bias)
 
 
 def _scale_and_bias(norm: nn.Module, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     shape = x.shape[-1:]
-    return norm.param("weight", nn.initializers.ones, shape), norm.param("bias", nn.initializers.zeros, shape)
+    return parameter(norm, "weight", shape, 1.0), parameter(norm, "bias", shape)
 
 
+@jax.jit  # so that it is traced and differentiated once for each shape
 def _affine(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
     return x * broadcast(scale, x.shape) + broadcast(bias, x.shape)
 

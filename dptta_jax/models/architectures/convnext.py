@@ -11,7 +11,16 @@ import jax.numpy as jnp
 from dptta_jax.inputs import InputSpec
 from dptta_jax.models.architectures.interface import IMAGENET, Architecture, Renames, Spec, multiple_of_8
 from dptta_jax.models.convolutions import Conv, PatchConv
-from dptta_jax.models.layers import ACTIVATION, ACTIVATIONS, LayerNorm, Linear, call_block, gelu, record_input
+from dptta_jax.models.layers import (
+    ACTIVATION,
+    ACTIVATIONS,
+    LayerNorm,
+    Linear,
+    call_block,
+    gelu,
+    parameter,
+    record_input,
+)
 from dptta_jax.models.settings import COUNT, DEPTHS, EPS, FLAG, NUMBER, TEXT, Settings, one_of
 from dptta_jax.output import Output
 
@@ -128,7 +137,7 @@ class Block(nn.Module):
         spec, width = self.spec, x.shape[-1]
         mixed = spec.norm("norm")(Conv(width, 7, self.dtype, groups=width, use_bias=True, name="conv_dw")(x))
         mixed = Mlp(spec, self.dtype, name="mlp")(mixed)
-        return x + (mixed * self.param("gamma", nn.initializers.ones, (width,)) if spec.layer_scale else mixed)
+        return x + (mixed * parameter(self, "gamma", (width,), 1.0) if spec.layer_scale else mixed)
 
 
 class Mlp(nn.Module):
@@ -144,7 +153,7 @@ class Mlp(nn.Module):
         )
         if spec.response_norm:
             shape = (*spec.response_axes, 4 * width)
-            weight, bias = (self.param(f"grn.{name}", nn.initializers.zeros, shape) for name in ("weight", "bias"))
+            weight, bias = (parameter(self, f"grn.{name}", shape) for name in ("weight", "bias"))
             # The floor keeps the gradient finite for a channel that is zero everywhere.
             strength = jnp.sqrt(jnp.maximum(jnp.square(x).sum((1, 2), keepdims=True), 1e-30))
             x += weight * x * strength / (strength.mean(-1, keepdims=True) + 1e-6) + bias
@@ -162,7 +171,7 @@ class ScaleNorm(nn.Module):
         record_input(self, x)
         x = x.astype(jnp.float32)
         spread = x.var(-1, keepdims=True, ddof=1) if self.by_variance else jnp.square(x).mean(-1, keepdims=True)
-        return x * jax.lax.rsqrt(spread + self.eps) * self.param("weight", nn.initializers.ones, x.shape[-1:])
+        return x * jax.lax.rsqrt(spread + self.eps) * parameter(self, "weight", x.shape[-1:], 1.0)
 
 
 def from_timm(name: re.Match[str], args: Settings, outputs: int) -> ConvNeXtSpec:

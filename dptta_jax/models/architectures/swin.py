@@ -13,7 +13,7 @@ from dptta_jax.inputs import InputSpec
 from dptta_jax.models.architectures.interface import IMAGENET, Architecture, Renames, Spec
 from dptta_jax.models.attention import Attention
 from dptta_jax.models.convolutions import PatchConv
-from dptta_jax.models.layers import ACTIVATION, LayerNorm, Linear, Mlp, call_block, weight_init
+from dptta_jax.models.layers import ACTIVATION, LayerNorm, Linear, Mlp, call_block, parameter
 from dptta_jax.models.settings import COUNT, DEPTHS, EPS, FLAG, RATIO, SIZE, WINDOWS, Settings, one_of
 from dptta_jax.output import Output
 
@@ -126,7 +126,7 @@ class Block(nn.Module):
         x = _padded(jnp.roll(_padded(x, window) if spec.as_transformers else x, forth, (1, 2)), window)
 
         offsets = (2 * window[0] - 1) * (2 * window[1] - 1)
-        table = self.param("attn.relative_position_bias_table", weight_init, (offsets, heads))
+        table = parameter(self, "attn.relative_position_bias_table", (offsets, heads))
         bias = jnp.asarray(table).T[:, _offset_index(window)]
         if shift.any():
             bias += np.tile(_seam_mask(x.shape[1:3], window, back), (batch, 1, 1))[:, None]

@@ -15,7 +15,7 @@ from dptta_jax.inputs import InputSpec
 from dptta_jax.models.architectures.interface import Architecture, Renames, Spec
 from dptta_jax.models.attention import Attention, fused_attention_works
 from dptta_jax.models.convolutions import PatchConv
-from dptta_jax.models.layers import ACTIVATION, LayerNorm, Linear, Mlp, call_block, weight_init
+from dptta_jax.models.layers import ACTIVATION, LayerNorm, Linear, Mlp, call_block, parameter
 from dptta_jax.models.settings import COUNT, DEPTH, EPS, FLAG, NUMBER, OUTPUTS, RATIO, Settings, one_of
 from dptta_jax.output import Output
 
@@ -82,7 +82,7 @@ class ViTSpec(Spec):
     def positions(self, module: nn.Module, grid: tuple[int, int]) -> jax.Array:
         stored = self.stored_grid or grid
         count = stored[0] * stored[1] + self.prefix_length * self.prefix_has_positions
-        return on_grid(module.param("pos_embed", weight_init, (1, count, self.width)), stored, grid, *self.fitting)
+        return on_grid(parameter(module, "pos_embed", (1, count, self.width)), stored, grid, *self.fitting)
 
     def built_for(self, height: int, width: int) -> Self:
         return dataclasses.replace(self, stored_grid=(height // self.patch_size, width // self.patch_size))
@@ -155,9 +155,7 @@ class ViT(nn.Module):
         patches = PatchConv(spec.width, spec.patch_size, self.dtype, name="patch_embed.proj")(images)
         positions = spec.positions(self, (patches.shape[1], patches.shape[2]))
         x = patches.reshape(len(images), -1, spec.width)
-        prefix = [
-            self.param(name, weight_init, (1, count, spec.width)).repeat(len(x), 0) for name, count in spec.prefix
-        ]
+        prefix = [parameter(self, name, (1, count, spec.width)).repeat(len(x), 0) for name, count in spec.prefix]
         if spec.prefix_has_positions:
             return jnp.concatenate([*prefix, x], axis=1) + positions
         return jnp.concatenate([*prefix, x + positions], axis=1)
@@ -177,7 +175,7 @@ class Block(nn.Module):
         return x + self._scaled("ls2.gamma", mlp(LayerNorm(spec.eps, name="norm2")(x)))
 
     def _scaled(self, name: str, x: jax.Array) -> jax.Array:
-        return x * self.param(name, nn.initializers.ones, x.shape[-1:]) if self.spec.layer_scale else x
+        return x * parameter(self, name, x.shape[-1:], 1.0) if self.spec.layer_scale else x
 
 
 def from_timm(name: re.Match[str], args: Settings, outputs: int) -> ViTSpec:
