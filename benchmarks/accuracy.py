@@ -8,6 +8,7 @@ Runs on the same images share the source model's features. Training the own mode
 
 import argparse
 import json
+import math
 import sys
 import time
 import zlib
@@ -108,10 +109,13 @@ def daily(flags: Any, cache: Cache) -> Iterator[Case]:
 
 
 def skew(flags: Any, cache: Cache) -> Iterator[Case]:
-    """A shift and a skewed stream together, which no check without labels can tell from a collapse."""
-    model, clean = _cifar(flags, cache)
+    """A shift and a skewed stream together, which no check without labels can tell from a collapse.
+
+    Ten seeds for each corruption make every class the common one under every corruption.
+    """
+    (model, clean), count = _cifar(flags, cache), len(flags.corruptions)
     for seed in range(flags.seeds):
-        name = flags.corruptions[seed % len(flags.corruptions)]
+        name = flags.corruptions[(seed + seed // math.lcm(count, len(clean.names))) % count]
         for kind in HOSTILE[1:4]:
             source = cache.images(f"cifar-{name}-{kind}-{seed}", corrupted, skewed(clean, kind, seed), name, 2)
             fields = {"model": model, "data.source": source} | _two_classes(kind, seed)
