@@ -14,6 +14,7 @@ from dptta_jax.engine import forward, gradient, queries
 from dptta_jax.engine.schedule import schedule
 from dptta_jax.methods.auto import auto
 from dptta_jax.methods.inputs import Anatomy
+from dptta_jax.methods.queries.verdicts import Check
 from dptta_jax.models.loading import load_model
 from dptta_jax.trees import map_named
 from tests import helpers
@@ -54,8 +55,15 @@ def test_no_mix_is_assumed_and_class_means_wait_for_images_and_budget():
 
     assert names(1000) == ["gradient", "check"]
     assert names(1000, 1.08, (0.5, 0.5))[2:] == ["class mix", "class means", "class mix again", "check of the head"]
-    assert "class means" not in names(1000, 1.08, (0.99, 0.01))
+    assert "class means" not in names(1000, 1.08, (0.5, 0.49, 0.01)) + names(10_000, 1.08, (0.8, 0.2))
     assert names(500, 8.45, (0.5, 0.5)) == ["class mix", "check of the head"]
+
+
+@pytest.mark.parametrize("layers", [0, 53])
+@pytest.mark.parametrize("mix", [None, (0.9, 0.1)])
+def test_collapsed_counts_ask_for_a_mix_only_if_none_is_stated(layers, mix):
+    [check] = [phase.work for phase in auto(2, facts_of(10_000, 1.08, mix, layers)).phases if phase.name == "check"]
+    assert ("note" in check.report(Check(False, np.ones(5), largest=(0, 0.95)))) == (mix is None)
 
 
 @pytest.mark.parametrize("images", [1000, 10_000])

@@ -8,7 +8,7 @@ from dptta_jax.methods.inputs import Context, Facts
 from dptta_jax.methods.phases import Phase
 from dptta_jax.methods.queries import class_means
 from dptta_jax.methods.queries.confidence_check import mix_check
-from dptta_jax.methods.queries.matching import match_mix
+from dptta_jax.methods.queries.matching import DOMINANT, match_mix
 
 _ROUNDS, _ROUNDS_AGAIN = (2, 1, 1, 1, 1), (1, 1, 1, 1)  # their parts of the budget
 _FEWEST_IMAGES = 48
@@ -56,8 +56,11 @@ def _is_shifted(context: Context) -> bool:
 
 
 def _can_have_means(num_classes: int, facts: Facts, images: int) -> bool:
-    """Every class must have images enough, by the stated mix: a row that is left as it was loses to the others."""
+    """Every class must have images enough, by the stated mix: a row that is left as it was loses to the others.
+
+    Beside a dominant class, most images that the others are given are its own, and their means would draw in more.
+    """
     assert facts.class_mix is not None
     fewest, features = images * min(facts.class_mix), class_means.features_of(facts.anatomy)
     noise = facts.noise_multiplier * math.sqrt(features / _MEANS_SHARE / class_means.ROUNDS[-1])
-    return fewest >= _IMAGES_A_CLASS and noise * num_classes / images <= _MEANS_NOISE
+    return fewest >= _IMAGES_A_CLASS and max(facts.class_mix) <= DOMINANT and noise * num_classes / images <= _MEANS_NOISE

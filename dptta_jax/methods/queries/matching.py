@@ -15,6 +15,8 @@ from dptta_jax.methods.inputs import Context, Observation, Release
 from dptta_jax.methods.phases import Query
 from dptta_jax.methods.queries.common import FEWEST_PRESENT, head_plus, share_present, shrunk
 
+DOMINANT = 2 / 3  # a class's share
+_RARER = 1.5  # the factor by which a rough share may be wrong
 _SLACK, _LONGEST_STEP = 0.2, 1.5
 _ROUGH = (0.55, 1.0)  # the largest gap at which steps begin, and at which they have their whole length
 _STEP = 0.65  # standard deviations of the logits, for a gap of 1
@@ -54,16 +56,21 @@ def _update(state: Matching, release: Release, context: Context) -> Matching:
     spread = _USUAL_SPREAD * np.exp(shrunk(log_spread, release.noise / _SPREAD * _LOG_RANGE / np.sqrt(rounds), 0.7))
 
     floor = 2 / images + 2 * noise
-    gap = np.log((mix + floor) / (shares.clip(0) + floor))
+    stated_gap, gap = (np.log((aim + floor) / (shares.clip(0) + floor)) for aim in (mix, _aim(mix)))
     doubt = np.sqrt(noise**2 + mix * (1 - mix) / images) / (mix + floor)
     room = np.maximum(1 - mix, 0.05)  # a share near 1 cannot be off by a large factor
     # The first round alone decides, or noise would have a new chance in each. It allows for the largest of K draws.
-    largest = ((np.abs(gap) - doubt * np.sqrt(1 + np.log(len(mix)))) / room).max()
+    largest = ((np.abs(stated_gap) - doubt * np.sqrt(1 + np.log(len(mix)))) / room).max()
     evidence = state.evidence if state.rounds else np.interp(largest, _ROUGH, (0, 1))
     slack = room * np.interp(evidence, (0, 1), (_ROUGH[0], _SLACK))
     step = evidence * np.sign(gap) * (np.abs(gap) - doubt - slack).clip(0, _LONGEST_STEP) * (present > FEWEST_PRESENT)
     pace = state.pace * np.where(step * state.last_step < 0, 0.5, 1)
     return Matching(mix, state.bias + _STEP * spread * pace * step, pace, step, log_spread, rounds, evidence)
+
+
+def _aim(mix: np.ndarray) -> np.ndarray:
+    """A doubtful image most likely belongs to a dominant class, so the others are taken to be as rare as may be."""
+    return (mix + (_RARER - 1) * (mix > DOMINANT)) / _RARER if mix.max() > DOMINANT else mix
 
 
 def _propose(state: Matching, context: Context) -> dict[str, np.ndarray]:
