@@ -33,7 +33,7 @@ def composition(results: Sequence[Results]) -> str:
         return "No run here has a privacy guarantee."
     delta = min(statement["delta"] for statement in private)
     total = rounded_up(total_epsilon(private, delta))
-    text = f"Releasing all {len(private)} private models would compose to ε = {total} per image at δ = {delta:g}"
+    text = f"Releasing these {len(private)} private models would compose to ε = {total} per image at δ = {delta:g}"
     if all(statement["mu_per_photo"] for statement in private):
         per_photo = composed_epsilon([2 / statement["mu_per_photo"] for statement in private], delta)
         text += f" ({rounded_up(per_photo)} per photo)"

@@ -22,7 +22,7 @@ _MOST_FOR_THE_HEAD = 0.7  # of the budget
 @declare(version=2, batch_size=16, noise="correlated")
 def auto(num_classes: int, facts: Facts) -> Recipe:
     if facts.image and facts.image.dtype != np.uint8 and not facts.has_public_data:
-        raise UserError("auto makes up uint8 pixels to measure the model by, and yours differ. Give public_data.")
+        raise UserError("auto can make test images only of uint8, and yours are of another type. Give public_data.")
     fields = {"equaliser": body.suits_the_equaliser(facts)}
     if facts.version == 1:
         return Recipe([Phase(coarse_to_fine())], fields | {"predictions": "online"})

@@ -63,4 +63,5 @@ def _can_have_means(num_classes: int, facts: Facts, images: int) -> bool:
     assert facts.class_mix is not None
     fewest, features = images * min(facts.class_mix), class_means.features_of(facts.anatomy)
     noise = facts.noise_multiplier * math.sqrt(features / _MEANS_SHARE / class_means.ROUNDS[-1])
-    return fewest >= _IMAGES_A_CLASS and max(facts.class_mix) <= DOMINANT and noise * num_classes / images <= _MEANS_NOISE
+    is_balanced = fewest >= _IMAGES_A_CLASS and max(facts.class_mix) <= DOMINANT
+    return is_balanced and noise * num_classes / images <= _MEANS_NOISE
