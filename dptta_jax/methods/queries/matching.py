@@ -25,7 +25,7 @@ _COUNTS, _SPREAD = 0.96, 0.28  # weights, whose squares add up to 1
 
 
 class Matching(NamedTuple):
-    mix: np.ndarray
+    mix: np.ndarray  # as stated; after the first round, as aimed at
     bias: np.ndarray  # to be added
     pace: np.ndarray  # halved for a class whenever it overshoots
     last_step: np.ndarray
@@ -56,7 +56,8 @@ def _update(state: Matching, release: Release, context: Context) -> Matching:
     spread = _USUAL_SPREAD * np.exp(shrunk(log_spread, release.noise / _SPREAD * _LOG_RANGE / np.sqrt(rounds), 0.7))
 
     floor = 2 / images + 2 * noise
-    stated_gap, gap = (np.log((aim + floor) / (shares.clip(0) + floor)) for aim in (mix, _aim(mix)))
+    aim = mix if state.rounds else _aim(mix, shares)
+    stated_gap, gap = (np.log((one + floor) / (shares.clip(0) + floor)) for one in (mix, aim))
     doubt = np.sqrt(noise**2 + mix * (1 - mix) / images) / (mix + floor)
     room = np.maximum(1 - mix, 0.05)  # a share near 1 cannot be off by a large factor
     # The first round alone decides, or noise would have a new chance in each. It allows for the largest of K draws.
@@ -65,12 +66,13 @@ def _update(state: Matching, release: Release, context: Context) -> Matching:
     slack = room * np.interp(evidence, (0, 1), (_ROUGH[0], _SLACK))
     step = evidence * np.sign(gap) * (np.abs(gap) - doubt - slack).clip(0, _LONGEST_STEP) * (present > FEWEST_PRESENT)
     pace = state.pace * np.where(step * state.last_step < 0, 0.5, 1)
-    return Matching(mix, state.bias + _STEP * spread * pace * step, pace, step, log_spread, rounds, evidence)
+    return Matching(aim, state.bias + _STEP * spread * pace * step, pace, step, log_spread, rounds, evidence)
 
 
-def _aim(mix: np.ndarray) -> np.ndarray:
-    """A doubtful image most likely belongs to a dominant class, so the others are taken to be as rare as may be."""
-    return (mix + (_RARER - 1) * (mix > DOMINANT)) / _RARER if mix.max() > DOMINANT else mix
+def _aim(mix: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """An answer that leaves a dominant class is seldom right. If some must, the others are taken at their rarest."""
+    is_dominant = mix > DOMINANT
+    return (mix + (_RARER - 1) * is_dominant) / _RARER if (is_dominant & (shares > mix)).any() else mix
 
 
 def _propose(state: Matching, context: Context) -> dict[str, np.ndarray]:
