@@ -157,11 +157,12 @@ def test_an_adapter_follows_a_shift_that_comes_and_goes_and_ignores_black_frames
     def top1(images, **options):
         return (adapter.predict(images, **options).argmax(1) == LABELS).mean()
 
-    adapter(TINTED[:384])
-    adapted = top1(TINTED)
-    assert adapted > top1(TINTED, source=True) + 0.15
-    adapter(0 * TINTED[:384])
-    assert top1(TINTED) == adapted
+    bright = np.uint8(CLEAN * 0.7 + 70)
+    adapter(bright[:384])
+    adapted = top1(bright)
+    assert adapted > top1(bright, source=True) + 0.15
+    adapter(0 * bright[:384])
+    assert top1(bright) == adapted
     adapter(CLEAN[:384])
     assert top1(CLEAN) > top1(CLEAN, source=True) - 0.01
 

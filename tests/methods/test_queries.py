@@ -104,6 +104,7 @@ def answers(shares, margin, scale=1, turned=0):
 
 
 EVEN, HALF, MOST, ONE = [0.1] * 10, [0.55] + [0.05] * 9, [0.82] + [0.02] * 9, [1.0]
+QUARTER = [0.28] + [0.08] * 9
 
 
 def verdict_of(query, source, candidate, kept=None, reports=None, **options):
@@ -140,6 +141,8 @@ def test_steps_must_gain_confidence_and_leave_the_crowding_as_it_was(source, can
         ((HALF, 4), (EVEN, 3.9), None, True),  # a collapse is mended
         ((MOST, 4), (HALF, 4), None, False),  # a skewed stream has lost some of its common class
         ((MOST, 4), (HALF, 4), HALF, True),
+        ((MOST, 4), (QUARTER, 4.5), None, False),  # both favour one class, so the source may be right
+        ((MOST, 4), (QUARTER[::-1], 4.5), None, True),
         ((HALF, 4), (EVEN, 3.8), HALF, False),
         ((EVEN, 3), (ONE, 5), None, False),
     ],

@@ -6,7 +6,8 @@ compared with the source's lead on the same image, as a ratio, which has the sam
 
 Statistics from a skewed stream take away some of what marks its common class. Such a candidate still gives that class
 more than its share, whereas one that has mended a collapse does not. So its *crowding* counts against it: the squared
-distance of its counts from even ones.
+distance of its counts from even ones. That is worst where the source crowds the same classes, since it may then be
+right. So the dot product of the two models' gaps from even counts, their *shared crowding*, may count instead.
 """
 
 import functools
@@ -27,6 +28,8 @@ from dptta_jax.methods.queries.verdicts import Check, binned
 # are the less likely to be right.
 _CHANGED = 0.15
 _CROWDING, _FROM_THE_MIX = 0.8, 0.3  # what a unit costs: of crowding, and of a rise in the distance from a stated mix
+# What shared crowding costs, at these levels of noise. Noisy statistics are shrunk, so sound ones leave some too.
+_NOISES, _SHARED = (0.006, 0.018), (1.8, 0.9)
 _BY_IMAGE = 0.35  # the spread of one image's gain
 
 
@@ -53,13 +56,21 @@ def margin_check(
         crowding = (np.square(gaps).sum(1) - (gaps.shape[1] - (mix is None)) * noises[2:] ** 2).clip(0)
         doubts = 2 * noises[2:] * np.sqrt(crowding + gaps.shape[1] / 2 * noises[2:] ** 2)
         doubt = math.hypot(noises[0], *costs[0] * doubts, _BY_IMAGE / math.sqrt(release.images * present))
-        gains = (scores - costs @ crowding) * (1, state.has_kept)
+        cost = costs @ crowding
+        if mix is None:
+            cost = np.maximum(cost, np.interp(release.noise, _NOISES, _SHARED) * _shared_crowding(gaps))
+        gains = (scores - cost) * (1, state.has_kept)
         least = (shares - 2 * noises[2:, None])[[0, 1 if state.has_kept else 2, 2]]
         state = state._replace(gains=gains, parts=np.array([scores, crowding[:2]]), doubt=doubt)
         return verdicts.decided(state, margin, least)
 
     report = functools.partial(verdicts.report, parts=("lead", "crowding"), names=names)
     return Query(_measure, update, first, keep=verdicts.keep, report=report)
+
+
+def _shared_crowding(gaps: np.ndarray) -> np.ndarray:
+    """Of the candidate and of the kept model, with the source. It is 1 if both give every image to the same class."""
+    return gaps[:2] @ gaps[2] / (1 - 1 / gaps.shape[1])
 
 
 def _measure(state: Check, observation: Observation) -> tuple[jax.Array, jax.Array]:
