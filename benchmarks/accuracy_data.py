@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import inspect
 import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -77,7 +78,12 @@ def blood_cells(root: Path, site: int, size: int) -> Images:
 def corrupted(clean: Images, name: str, severity: int) -> Images:
     library = corruptions()
     library.np.random = np.random.RandomState(0)
-    made = [np.asarray(getattr(library, name)(Image.fromarray(image), severity)) for image in clean.images]
+    function = getattr(library, name)
+    takes_a_seed = "seed" in inspect.signature(function).parameters
+    made = [
+        np.asarray(function(Image.fromarray(image), severity, **({"seed": number} if takes_a_seed else {})))
+        for number, image in enumerate(clean.images)
+    ]
     return clean._replace(images=np.uint8(made))
 
 
