@@ -15,6 +15,7 @@ from dptta_jax.errors import UserError, listed
 from dptta_jax.methods.inputs import Anatomy
 from dptta_jax.methods.records import Objective
 from dptta_jax.models.architectures.interface import NO_TOKENS
+from dptta_jax.models.hub import CONFIG
 from dptta_jax.models.model import Model
 from dptta_jax.trees import PyTree, named_leaves
 
@@ -63,8 +64,21 @@ class Classifier:
 
 
 def class_index(model: Model) -> ClassIndex:
-    from_transformers = "model_type" in model.layout.files.get("config.json", {})  # its data sets sort as text
+    from_transformers = "model_type" in model.layout.files.get(CONFIG, {})  # its data sets sort as text
     return ClassIndex(model.num_classes, model.layout.label_names, sorting="torchvision" if from_transformers else None)
+
+
+def with_class_names(model: Model, index: ClassIndex) -> Model:
+    """For an export, whose settings then have the names that the user gave."""
+    if index.names == class_index(model).names:
+        return model
+    config, names = model.layout.files[CONFIG], index.names
+    if "model_type" not in config:
+        config = config | {"label_names": names}
+    elif model.layout.spec.outputs > 1:  # transformers sizes the head by its labels
+        config = config | {"id2label": dict(enumerate(names)), "label2id": {name: n for n, name in enumerate(names)}}
+    layout = dataclasses.replace(model.layout, files=model.layout.files | {CONFIG: config})
+    return dataclasses.replace(model, layout=layout)
 
 
 def chosen_tensors(objective: Objective, params: PyTree, model: Model | None) -> list[str]:

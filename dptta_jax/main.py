@@ -1,4 +1,4 @@
-"""Adapts a classifier to a stream of images as it predicts them, and scores it.
+"""Adapts a classifier to unlabelled images, predicts them, and says whether it has become better.
 
 python -m dptta_jax.main --config=sar
 python -m dptta_jax.main --config=tent --config.data.source=/data/imagenet-c --config.epsilon=5 --workdir=runs/a

@@ -92,7 +92,7 @@ def run_closing(results: Results, workdir: str, others: Sequence[Results] = ()) 
     choosing = [text.cost_of_choosing(comparison)] if comparison and results["privacy"] else []
     lines += [labelled("Privacy", *_guarantee(results), *earlier, *choosing), *_caveats([results])]
     lines += [total_with(others, [results])] if others else []
-    lines += [f"Report   {workdir.rstrip('/')}/{REPORT} (not private)"] if "comparison" in results else []
+    lines += [f"Report   {workdir.rstrip('/')}/{REPORT} (do not share)"] if "comparison" in results else []
     return "\n".join([*lines, *text.verdict_lines(results)])
 
 

@@ -49,7 +49,7 @@ _RATES = Rule("a list of numbers above 0, such as 0.01,0.1", is_text=True)
 
 # fmt: off
 class DataConfig(Record, frozen=True):
-    source: str = option("demo", TEXT, "demo, demo:tuning, a folder (ImageNet-C, CIFAR-C, your own) or tfds:NAME.")
+    source: str = option("demo", TEXT, "A folder, a .parquet or .npz file, tfds:NAME, demo or demo:tuning.")
     corruptions: str = option("all", TEXT, "all, tuning (the held-out data), or a list such as fog,clean,snow.")
     severity: int = option(5, whole(1, 5), "Of the corruptions.")
     domains: str | None = option(None, TEXT, "Takes your folder's subfolders as domains: all, or a list such as a,b.")
@@ -116,7 +116,7 @@ class Config(Record, frozen=True):
     epsilon: float | None = option(
         10.0, POSITIVE, "The privacy budget of the whole run, for one image or record.", PER_TRIAL, DP_ONLY)
     delta: float = option(
-        1e-6, _DELTA, "The δ of (ε, δ). Keep it well below 1 / the count of images.", PER_TRIAL, DP_ONLY)
+        1e-6, _DELTA, "The δ of (ε, δ). It must be below 1 / the count of images.", PER_TRIAL, DP_ONLY)
     noise_multiplier: float | None = option(
         None, NOT_NEGATIVE, "σ. If given it wins, and ε is computed from it; 0 is no privacy.", PER_TRIAL, DP_ONLY)
     noise: str = option(

@@ -41,8 +41,10 @@ _WITH_LABELS: list[Part] = [
     ("gain_by_domain", "Gain by domain", score_tables.domain_gain_table),
 ]
 _ALWAYS: list[Part] = [
+    ("check_gain", "Gain over the source model, on the check images", score_tables.check_gain_table),
+    ("check_gain", "Gain on the check images against ε", plots.check_gain_plot),
     ("verdicts", "Runs that were better or worse than the source model", score_tables.verdict_table),
-    ("phases", "Times that a run kept each phase's result", score_tables.phase_table),
+    ("phases", "Times that a run kept each phase's result, on average", score_tables.phase_table),
     ("health", "Health (needs no labels; not private)", score_tables.health_table),
     ("diagnostics", "Diagnostics (not private)", score_tables.diagnostics_table),
     ("gradients", "Gradient norm against loss (not private)", plots.gradients_plot),

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from dptta_jax.reporting import canvas
 from dptta_jax.reporting.collect import Arm, Comparison
-from dptta_jax.reporting.scores import Score, can_compare_times, gain, score, step_time
+from dptta_jax.reporting.scores import Score, can_compare_times, check_gain, gain, has_one_check, score, step_time
 from dptta_jax.storage.results import Results
 
 Arms = dict[Arm, list[Results]]
@@ -23,6 +23,11 @@ def gain_plot(comparison: Comparison) -> bytes | None:
     measure = functools.partial(gain, source=comparison.source)
     is_paired = any(measure(runs) for arm, runs in comparison.arms.items() if arm.mode == "dp")
     return _against_epsilon(comparison, measure, "gain over the source (points)") if is_paired else None
+
+
+def check_gain_plot(comparison: Comparison) -> bytes | None:
+    is_shown = has_one_check(comparison) and any(check_gain(runs) for arm, runs in comparison.arms.items() if arm.noise)
+    return _against_epsilon(comparison, check_gain, "gain on the check images (points)") if is_shown else None
 
 
 def _against_epsilon(

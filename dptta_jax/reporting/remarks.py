@@ -20,7 +20,7 @@ def remarks(comparison: Comparison) -> list[str]:
     if comparison.has_labels:
         said += _on_accuracy(comparison)
     else:
-        said.append("These images have no labels, so there is no accuracy to show.")
+        said.append("The adapted images have no labels, so there is no accuracy on them.")
     if any(run["config"]["noise_seed"] is not None for run in runs):
         said.append("Some runs have seeded noise: their ε is nominal, and they have no guarantee.")
     said += _on_earlier_stages(comparison)

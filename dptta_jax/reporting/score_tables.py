@@ -6,7 +6,17 @@ from typing import NamedTuple
 
 from dptta_jax.reporting import paper
 from dptta_jax.reporting.collect import Arm, Comparison
-from dptta_jax.reporting.scores import Score, can_compare_times, counted, gain, recorded, score, step_time
+from dptta_jax.reporting.scores import (
+    Score,
+    can_compare_times,
+    check_gain,
+    counted,
+    gain,
+    has_one_check,
+    recorded,
+    score,
+    step_time,
+)
 from dptta_jax.storage.results import Results
 
 _MODES = ("source", "plain", "batch_clip", "clip", "dp")
@@ -34,6 +44,12 @@ def gain_table(comparison: Comparison) -> Table | None:
     source = comparison.source
     cells = {arm: gain(runs, source) for arm, runs in comparison.arms.items() if arm.mode != "source"}
     return _method_by_budget(cells)._replace(quantity="gain", style="+z.1f") if any(cells.values()) else None
+
+
+def check_gain_table(comparison: Comparison) -> Table | None:
+    cells = {arm: check_gain(runs) for arm, runs in comparison.arms.items() if arm.mode != "source"}
+    is_shown = has_one_check(comparison) and any(cells.values())
+    return _method_by_budget(cells)._replace(quantity="gain", style="+z.1f") if is_shown else None
 
 
 def domain_table(comparison: Comparison) -> Table:

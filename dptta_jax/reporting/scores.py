@@ -48,6 +48,16 @@ def gain(runs: Sequence[Results], source: Sequence[Results], domain: int | None 
     return averaged(map(of, runs), _count_diverged(run for run in runs if of(run) is not None))
 
 
+def check_gain(runs: Sequence[Results]) -> Score | None:
+    return averaged(run["comparison"]["gain"] for run in _checked(runs))
+
+
+def has_one_check(comparison: Comparison) -> bool:
+    """Whether there are gains on check images, and all on the same ones."""
+    runs = _checked(comparison.runs)
+    return len({(run["config"].get("check_data"), run["comparison"]["images"]) for run in runs}) == 1
+
+
 def counted(values: Iterable[int]) -> Score | None:
     return (found := averaged(values)) and found._replace(is_count=True)
 
@@ -76,6 +86,10 @@ def mean_curve(runs: Sequence[Results], points: int | None = None) -> tuple[list
     images, top1 = runs[0]["curve"]["images"], np.array([run["curve"]["top1"] for run in runs], float).mean(0)
     groups = np.array_split(np.arange(len(images)), min(points or len(images), len(images)))
     return [images[group[-1]] for group in groups], [float(top1[group].mean()) for group in groups]
+
+
+def _checked(runs: Sequence[Results]) -> list[Results]:
+    return [run for run in runs if (run.get("comparison") or {}).get("scored_on") == "check_data"]
 
 
 def _top1(run: Results, domain: int | None) -> float | None:

@@ -20,6 +20,7 @@ from dptta_jax.running.stopping import Stopped, stop_requests
 from dptta_jax.running.trial import Adapted, Trial
 from dptta_jax.running.tuning import write_winners
 from dptta_jax.running.waves import Compiler, split_into_waves
+from dptta_jax.screen import counted
 from dptta_jax.storage import checkpoint, manifest
 from dptta_jax.storage.checkpoint import Progress
 from dptta_jax.storage.results import Results, is_finished, read_results
@@ -49,7 +50,7 @@ def run_job(trials: Sequence[Trial], workdir: Workdir, say: Callable[[str], None
             if signal_number := hosts.largest(stop.signal_number)[0]:
                 raise Stopped(signal_number)
             if len(trials) > 1:
-                say(f"Wave {number + 1} of {len(waves)}: {len(wave)} trials")
+                say(f"Wave {number + 1} of {len(waves)}: {counted(len(wave), 'trial')}")
             progress, adapted = run_wave(wave, compiler, workdir, None if number else saved, stop)
             source.run(wave)
             checks = [on_check_data(t, end.tensors, compiler.forward) for t, end in zip(wave, adapted, strict=True)]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dptta_jax.classifier import with_class_names
 from dptta_jax.privacy.statement import SHORT_TAILS
 from dptta_jax.running import environment
 from dptta_jax.running.checkup import against_the_source, health_of
@@ -40,7 +41,8 @@ def publish(
             diagnostics = write_diagnostics(trial, chunks(), path)
     sound = all(np.isfinite(tensor).all() for tensor in adapted.tensors.values())
     if sound and (not trial.name if config.export_model is None else config.export_model):
-        publish_model(workdir, f"{trial.name}/model", model, adapted.tensors, provenance)
+        named = with_class_names(model, trial.stream.labelling.classes)
+        publish_model(workdir, f"{trial.name}/model", named, adapted.tensors, provenance)
     finite = sound and NO_ANSWER not in tally.adapted.predicted[tally.read]
     results = {
         "status": "finished" if finite else "diverged",

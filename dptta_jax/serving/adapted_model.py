@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from dptta_jax.classifier import with_class_names
 from dptta_jax.config.recipe import ResolvedRecipe
 from dptta_jax.config.resolve import Setup
 from dptta_jax.config.schema import Config
@@ -102,7 +103,7 @@ class AdaptedModel:
         if not isinstance(self.source, CheckpointModel):
             raise UserError("Only a model given as model= can be exported. Save adapter.params your own way.")
         tensors = self.tensors  # first, so that the statement is of no fewer images than they are
-        export_into(folder, self.source.model, tensors, self.provenance)
+        export_into(folder, with_class_names(self.source.model, self.source.index), tensors, self.provenance)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         check_not_forked()

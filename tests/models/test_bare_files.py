@@ -220,3 +220,17 @@ def test_an_adapter_takes_the_preprocessing_and_keeps_it(tmp_path, tiny_model):
     Adapter.restore(tmp_path / "saved").export(tmp_path / "out")
     inputs = load(tmp_path / "out").layout.inputs
     assert (inputs.mean, inputs.size_before_crop, inputs.interpolation) == ((0.25,) * 3, (20, 20), "nearest")
+
+
+@pytest.mark.parametrize("variant", ["transformers vit", "torchvision mobilenet"])
+def test_an_adapters_export_has_the_class_names_that_were_given(tmp_path, variant):
+    folder = VARIANTS[variant].write(tmp_path / "source")
+    names = [f"é{number}" for number in range(load(folder).num_classes)]
+    Adapter(folder, mode="source", class_names=",".join(names)).export(tmp_path / "out")
+    assert load(tmp_path / "out").layout.label_names == tuple(names)
+
+
+def test_a_runs_export_has_the_class_names_that_its_folders_gave(tmp_path, tiny):
+    fields = {"model": helpers.write_timm_model(tmp_path / "source", classes=4), "data.class_names": "sorted"}
+    helpers.run(tmp_path / "run", tiny | fields | {"data.source": helpers.write_class_folders(tmp_path / "images", 4)})
+    assert load(tmp_path / "run/model").layout.label_names == tuple(sorted(helpers.CLASSES))

@@ -64,6 +64,16 @@ def test_a_run_with_no_source_run_at_its_seed_has_its_own_gain_and_verdict(figur
     assert re.search(r"\| stream +\| +2 \| +0 \| +1 \|", text)
 
 
+def test_check_images_alone_give_a_table_and_a_plot_of_the_gain_unless_they_differ(figures):
+    def checked(seed, gain, images=100):
+        comparison = {"verdict": "better", "scored_on": "check_data", "gain": gain, "images": images}
+        return result(seed=seed) | {"mean_top1": None, "comparison": comparison}
+
+    files, _ = report_files([checked(0, 4.0), checked(1, 8.0)], 0)
+    assert cells(files["check_gain.csv"])["ε = 10"]["mean_gain"] == "6.0" and "check_gain.png" in files
+    assert "check_gain.csv" not in report_files([checked(0, 4.0), checked(1, 8.0, images=300)], 0)[0]
+
+
 def test_online_and_final_predictions_are_never_averaged_nor_the_better_one_plotted(figures):
     runs = [result(40.0), result(60.0, predictions="final"), result(30.0, mode="source", predictions="online")]
     _, text = report_files(runs, 0)

@@ -238,6 +238,10 @@ def test_an_adapter_has_the_commands_notes(tmp_path, caplog):
         assert words in " ".join(adapter.notes) and words in caplog.text
 
 
+def test_a_methods_own_defaults_bring_no_note(tiny_model):
+    assert not [note for note in Adapter(tiny_model, "auto", mode="source").notes if "does nothing" in note]
+
+
 def test_any_changed_byte_of_a_save_is_refused(tmp_path):
     adapter = toy()
     adapter(IMAGES[:8], ids=NAMES[:8])
