@@ -36,6 +36,7 @@ CORRUPTIONS = "gaussian_noise,defocus_blur,snow,fog,contrast,jpeg_compression"
 HOSTILE = ("no shift", "one class at 70 %", "one class", "a rare class at 3 %", "30 images", "black frames")
 _ROUGH = 1.5  # each stated share is wrong by up to this factor
 _DAYS, _A_DAY = 40, 16
+_OF_THE_DEMO = {"model": "demo", "public_data": "demo:public"}
 
 
 class Case(NamedTuple):
@@ -122,21 +123,30 @@ def skew(flags: Any, cache: Cache) -> Iterator[Case]:
             yield Case(f"shifted, {kind}", f"{name} {seed}", fields)
 
 
+def demo_skew(flags: Any, cache: Cache) -> Iterator[Case]:
+    """The same for a model without BatchNorm."""
+    for number, name in enumerate(DEMO_CORRUPTIONS):
+        pool = cache.read(f"fashion-{name}", _fashion, name)
+        for seed in range(number * flags.seeds, (number + 1) * flags.seeds):
+            for kind in HOSTILE[1:4]:
+                source = cache.images(f"demo-{name}-{kind}-{seed}", skewed, pool, kind, seed)
+                fields = _OF_THE_DEMO | {"data.source": source} | _two_classes(kind, seed)
+                yield Case(f"demo shifted, {kind}", f"{name} {seed}", fields)
+
+
 def _cifar(flags: Any, cache: Cache) -> tuple[str, Images]:
     model = cache.model("small_resnet", "cifar", 6, class_folders, flags.cifar / "train", 32, 40_000)
     return model, cache.read("cifar", class_folders, flags.cifar / "test", 32, 10_000)
 
 
 def _safety_pools(flags: Any, cache: Cache) -> list[tuple[str, Images, dict[str, Any]]]:
-    def fashion() -> Images:
-        trial = Planner().trial(read_config("auto")[0].updated({"data.corruptions": "clean", "data.shuffle": False}))
-        return Images(
-            _pixels(trial), trial.stream.visits[0].domain.labels, np.array(trial.stream.labelling.classes.names)
-        )
-
     model, clean = _cifar(flags, cache)
-    of_the_demo = {"model": "demo", "public_data": "demo:public"}
-    return [("cifar", clean, {"model": model}), ("demo", cache.read("fashion", fashion), of_the_demo)]
+    return [("cifar", clean, {"model": model}), ("demo", cache.read("fashion", _fashion, "clean"), _OF_THE_DEMO)]
+
+
+def _fashion(corruption: str) -> Images:
+    trial = Planner().trial(read_config("auto")[0].updated({"data.corruptions": corruption, "data.shuffle": False}))
+    return Images(_pixels(trial), trial.stream.visits[0].domain.labels, np.array(trial.stream.labelling.classes.names))
 
 
 def _two_classes(kind: str, seed: int) -> dict[str, Any]:
@@ -208,7 +218,7 @@ def table(runs: list[dict[str, Any]]) -> str:
 
 
 PARTS: dict[str, Callable[[Any, Cache], Iterator[Case]]] = {
-    part.__name__: part for part in (pacs, cifar, cells, demo, stylised, imagenet, safety, daily, skew)
+    part.__name__: part for part in (pacs, cifar, cells, demo, stylised, imagenet, safety, daily, skew, demo_skew)
 }
 
 
@@ -233,7 +243,7 @@ def parser() -> argparse.ArgumentParser:
     made.add_argument("--image_size", type=int, help="for imagenet")
     made.add_argument("--images", type=int, default=1000, help="for imagenet")
     made.add_argument("--dtype", default="float32", help="for imagenet")
-    made.add_argument("--seeds", type=int, default=5, help="for safety and skew")
+    made.add_argument("--seeds", type=int, default=5, help="for safety and both kinds of skew")
     return made
 
 
@@ -241,7 +251,7 @@ def main(words: list[str] | None = None) -> None:
     flags = (reader := parser()).parse_args(words)
     for part in flags.parts:
         folder = {"imagenet": "photos", "safety": "cifar", "daily": "cifar", "skew": "cifar"}.get(part, part)
-        if part != "demo" and not (getattr(flags, folder) and getattr(flags, folder).is_dir()):
+        if not part.startswith("demo") and not (getattr(flags, folder) and getattr(flags, folder).is_dir()):
             reader.error(f"{part} needs the folder --{folder}.")
     cache, log, runs = Cache(flags.cache, flags.torch_python), flags.cache / "runs.jsonl", []
     flags.cache.mkdir(parents=True, exist_ok=True)
