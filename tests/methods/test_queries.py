@@ -123,6 +123,7 @@ def verdict_of(query, source, candidate, kept=None, reports=None, **options):
         ((EVEN, 3), (ONE, 6), False),  # sure, and collapsed
         ((ONE, 6), (HALF, 4.5), False),  # it has more information, and is wrong on half of a one-class stream
         ((HALF, 4), (EVEN, 3.9), False),
+        ((ONE, 4), ([0.0, 1.0], 6), False),  # surer, of another class
     ],
 )
 def test_steps_must_gain_confidence_and_leave_the_crowding_as_it_was(source, candidate, is_kept):

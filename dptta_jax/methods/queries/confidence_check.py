@@ -5,6 +5,8 @@ class mix, or from an even one. Confidence less crowding is the information of t
 
 Information alone would not do. On a stream of mostly one class, a model that has been ruined spreads its answers over
 the classes, and so has more of it. So steps must gain confidence, and any change in crowding counts against them.
+Each image's change is clipped, so a collapse from one class into another looks like a fall in crowding. It shows as a
+*rise* in the share of that other class.
 """
 
 import functools
@@ -28,6 +30,7 @@ _OF_STEPS, _OF_A_HEAD = 0.25, 0.7  # the *reach*: the clip norm of one image's c
 _MARGIN, _BY_IMAGE, _DRIFT, _USUAL_CROWDING = 0.015, 0.35, 0.012, 0.2
 _MORE_CROWDING, _LESS_CROWDING = 2.0, 0.3  # what a unit of each costs
 _CLIPPED = 0.04  # a rise this large costs double: the reach clips most of a collapse away
+_RISE = 5.0  # what the square of the largest rise in one class's share costs
 _WEIGHTS = np.array([0.68, 0.6, 0.45])  # of the three parts of a measure, which are seldom all at their largest
 _PARTS = ("confidence", "crowding")
 
@@ -38,6 +41,7 @@ class _Found(NamedTuple):
     crowding: np.ndarray
     crowding_doubt: float
     predictions: np.ndarray  # the mean ones of all three models, at least
+    rise: np.ndarray  # the largest in any class's mean prediction, at least
 
 
 def confidence_check(names: Sequence[str] | None = None, pooled_with: str | None = None) -> Query:
@@ -54,11 +58,12 @@ def confidence_check(names: Sequence[str] | None = None, pooled_with: str | None
         found = _pooled(found, context.reports.get(pooled_with or "", {}))
         crowding = shrunk(found.crowding, found.crowding_doubt, _USUAL_CROWDING * _OF_STEPS)
         costs = np.where(crowding > 0, _MORE_CROWDING * (1 + crowding / _CLIPPED), -_LESS_CROWDING)
-        gains = found.confidence - costs * crowding
-        state = state._replace(gains=gains, parts=np.array([found.confidence, found.crowding]), doubt=found.doubt)
+        gains = found.confidence - np.maximum(costs * crowding, _RISE * found.rise**2)
+        parts = np.array([found.confidence, found.crowding, found.rise])
+        state = state._replace(gains=gains, parts=parts, doubt=found.doubt)
         return verdicts.decided(state, _MARGIN * _OF_STEPS, found.predictions)
 
-    report = functools.partial(verdicts.report, parts=_PARTS, names=names)
+    report = functools.partial(verdicts.report, parts=(*_PARTS, "rise"), names=names)
     return Query(_measure_of(_OF_STEPS), update, _first, keep=verdicts.keep, report=report)
 
 
@@ -76,7 +81,7 @@ def mix_check(mix: Sequence[float]) -> Query:
 
 def _first(context: Context) -> Check:
     has_kept = verdicts.has_kept(context)
-    return Check(has_kept, _WEIGHTS * ([0.75, 0.75, 1] if has_kept else 1))
+    return Check(has_kept, _WEIGHTS * ([0.75, 0.75, 1] if has_kept else 1), parts=np.zeros((3, 2)))
 
 
 @functools.cache
@@ -107,7 +112,8 @@ def _found(state: Check, release: Release, reach: float, mix: Sequence[float] | 
     for pair in (confidence, changes, crowding):
         pair[1] *= state.has_kept  # or it is known to be zero
     doubt = math.hypot(noises[0], _BY_IMAGE * reach / math.sqrt(release.images * present))
-    return _Found(confidence, doubt, crowding, crowding_doubt, np.vstack([source + changes, source]) - 2 * noises[2])
+    predictions, rise = np.vstack([source + changes, source]) - 2 * noises[2], (changes.max(1) - noises[1]).clip(0)
+    return _Found(confidence, doubt, crowding, crowding_doubt, predictions, rise)
 
 
 def _pooled(found: _Found, before: Mapping[str, Any]) -> _Found:
