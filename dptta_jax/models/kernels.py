@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-_FEW_ROWS, _LARGE_WEIGHT = 64, 2**19
+_FEW_ROWS, _LARGE_WEIGHT = 64, 2**19  # a product of these spends much of its time reading the weight
 
 
 def on_cpu() -> bool:

@@ -29,7 +29,7 @@ _OF_STEPS, _OF_A_HEAD = 0.25, 0.7  # the *reach*: the clip norm of one image's c
 # between two online checks, and the usual change in crowding.
 _MARGIN, _BY_IMAGE, _DRIFT, _USUAL_CROWDING = 0.015, 0.35, 0.012, 0.2
 _MORE_CROWDING, _LESS_CROWDING = 2.0, 0.3  # what a unit of each costs
-_CLIPPED = 0.04  # a rise this large costs double: the reach clips most of a collapse away
+_CLIPPED = 0.04  # this much more crowding costs double: the reach clips most of a collapse away
 _RISE = 5.0  # what the square of the largest rise in one class's share costs
 _WEIGHTS = np.array([0.68, 0.6, 0.45])  # of the three parts of a measure, which are seldom all at their largest
 _PARTS = ("confidence", "crowding")
