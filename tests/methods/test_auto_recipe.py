@@ -55,6 +55,7 @@ def test_no_mix_is_assumed_and_class_means_wait_for_images_and_budget():
 
     assert names(1000) == ["gradient", "check"]
     assert names(1000, 1.08, (0.5, 0.5))[2:] == ["class mix", "class means", "class mix again", "check of the head"]
+    assert "class means" not in names(1000, 1.08, (0.99, 0.01))
     assert "class means" not in names(1000, 1.08, (0.5, 0.49, 0.01)) + names(10_000, 1.08, (0.8, 0.2))
     assert names(500, 8.45, (0.5, 0.5)) == ["class mix", "check of the head"]
 
